@@ -1,0 +1,1 @@
+"""A differentiable rasterizer for 3D Gaussian splats."""

@@ -1,0 +1,1 @@
+"""Training without autograd: the optimizer state, the fused step and the forward-only renderer."""
