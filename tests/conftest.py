@@ -5,6 +5,11 @@ import pytest
 import torch
 
 
+def pytest_configure():
+    node_programs = Path(__file__).parent / "node_modules" / ".bin"
+    os.environ["PATH"] = f"{node_programs}{os.pathsep}{os.environ.get('PATH', '')}"
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
