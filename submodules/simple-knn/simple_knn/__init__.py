@@ -1,0 +1,1 @@
+"""The original trainer's import name for the neighbour search."""
