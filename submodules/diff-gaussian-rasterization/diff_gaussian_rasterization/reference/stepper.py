@@ -1,0 +1,188 @@
+"""The training step, written out: autograd, then textbook Adam on whole tensors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..exposure import apply_exposure
+from ..fused.adam import AdamSettings, Group
+from ..fused.raw import RawGaussians
+from ..fused.state import GaussianState, Statistic
+from ..fused.step import Exposure, Statistics, StepLosses, StepPlan, StepSettings, StepSetup
+from ..geometry import covariance_matrices
+from ..targets import TargetPlanes
+from . import rasterize
+from .blend import KEPT_PAIRS, Tally
+from .losses import l1, ssim
+from .renderer import activate, view_settings
+
+# Position noise fades out as the opacity rises past the threshold.
+NOISE_OPACITY_THRESHOLD = 0.005
+NOISE_SHARPNESS = 100.0
+
+# For planning memory: a guess at the splats listed for a pixel, and what autograd keeps of each.
+_SPLATS_PER_PIXEL = 256
+_BYTES_PER_PAIR = 32
+
+
+class _ViewResult(NamedTuple):
+    losses: list[float]  # in the order of `StepLosses`
+    visible: Tensor  # [N] bool
+
+
+class ReferenceStepper:
+    """A `Stepper`. Each step is complete when `step` returns, and none overflows."""
+
+    def __init__(self, state: GaussianState, setup: StepSetup) -> None:
+        self.state = state
+        self._setup = setup
+        self._plan: StepPlan | None = None
+        self._losses: list[np.ndarray] = []
+
+    def begin(self, plan: StepPlan) -> None:
+        self._plan, self._losses = plan, []
+
+    def step(self) -> None:
+        state, plan, exposure = self.state, self._plan, self._setup.exposure
+        assert plan is not None, "step() comes between begin() and finish()"
+        index, number = len(self._losses), state.step + 1
+        raw = state.raw().map(Tensor.requires_grad_)
+        exposures = None if exposure is None else exposure.values.detach().requires_grad_()
+        with torch.enable_grad():
+            slots = range(plan.views.shape[1])
+            views = [self._backpropagate(plan, index, slot, raw, exposures) for slot in slots]
+        self._losses.append(np.mean([view.losses for view in views], axis=0))
+        visible = torch.stack([view.visible for view in views]).any(0)
+        gradients = raw.map(lambda values: _gradient(values) / len(views))
+        for gradient in gradients:
+            gradient[~visible] = 0  # an activation that overflowed leaves 0 * infinity here
+        raw = raw.map(Tensor.detach)
+        _add_penalties(gradients, raw, plan.settings)
+
+        adam, rates = state.schedule.settings, state.schedule.rates[number]
+        moments = state.moments()
+        for values, gradient, mean, square, rate in zip(raw, gradients, *moments, rates):
+            rows = visible if adam.sparse else slice(None)
+            values[rows], mean[rows], square[rows] = _adam(
+                values[rows], gradient[rows], mean[rows], square[rows], rate, number, adam
+            )
+        if exposure is not None and exposures is not None:
+            dense = AdamSettings(adam.beta1, adam.beta2, Exposure.EPSILON)
+            values, mean, square = exposure.values, exposure.mean, exposure.square
+            gradient, rate = _gradient(exposures) / len(views), plan.exposure_rates[index]
+            values[:], mean[:], square[:] = _adam(
+                values, gradient, mean, square, rate, number, dense
+            )
+
+        seed = np.random.SeedSequence([self._setup.seed % 2**64, number]).generate_state(1)
+        generator = torch.Generator(state.device).manual_seed(int(seed[0]))
+        if plan.settings.position_noise:
+            _add_noise(raw, float(plan.settings.position_noise * rates[Group.POSITION]), generator)
+        state.step = number
+        state.assign(raw, moments, generator)
+
+    def finish(self) -> StepLosses:
+        self._plan = None
+        return StepLosses(*np.reshape(self._losses, (-1, 3)).T)
+
+    def scratch_bytes(self, capacity: int) -> int:
+        pixels = max(layout.pixels for layout in self._setup.layouts)
+        copies = 6 * capacity * GaussianState.bytes_per_gaussian(self.state.sh_degree)
+        return copies + _BYTES_PER_PAIR * min(pixels * min(capacity, _SPLATS_PER_PIXEL), KEPT_PAIRS)
+
+    def release_scratch(self) -> None:
+        """Nothing is held between steps."""
+
+    def _backpropagate(
+        self, plan: StepPlan, index: int, slot: int, raw: RawGaussians, exposures: Tensor | None
+    ) -> _ViewResult:
+        """Add one view's gradients to the `.grad` of its arguments, and its statistics."""
+        setup, wanted = self._setup, plan.settings.statistics
+        number = int(plan.views[index, slot])
+        view = setup.views[number].shrunk(plan.settings.shrink)
+        background = plan.backgrounds[index, slot].tolist()
+        settings = view_settings(view, background, plan.sh_degree, raw.xyz, setup.antialiasing)
+        centres = torch.zeros_like(raw.xyz, requires_grad=True)
+        tally = Tally(raw.xyz) if wanted == Statistics.ALL else None
+        drawn = rasterize(activate(raw, centres), settings, tally)
+
+        record = plan.targets[int(plan.target_offsets[index, slot]) :]
+        target = _as_fractions(setup.layouts[number].planes(record), plan.settings.shrink)
+        image = drawn.color if exposures is None else apply_exposure(drawn.color, exposures[number])
+        truth = target.color
+        if target.alpha is not None:
+            truth = truth * target.alpha + settings.bg[:, None, None] * (1 - target.alpha)
+        mask = 1.0 if target.mask is None else target.mask
+        image, truth = image.clamp(0, 1) * mask, truth * mask
+        absolute, depth = l1(image, truth), image.new_zeros(())
+        if target.inverse_depth is not None:
+            error = (drawn.inverse_depth - target.inverse_depth).abs() * mask
+            depth = float(plan.depth_weights[index]) * error.mean()
+        dissimilarity = 1 - ssim(image, truth)
+        total = (1 - setup.ssim_weight) * absolute + setup.ssim_weight * dissimilarity + depth
+        total.backward()  # type: ignore[no-untyped-call]
+
+        visible, sums = drawn.radii > 0, self.state.statistics[: self.state.count]
+        if wanted != Statistics.NONE:
+            sums[:, Statistic.GRADIENT] += _gradient(centres).norm(dim=1)
+            sums[:, Statistic.VIEWS] += visible
+        if tally is not None:
+            sums[:, Statistic.ABSOLUTE_GRADIENT] += tally.absolute_gradient
+            sums[:, Statistic.WEIGHT] += tally.weight
+        return _ViewResult([absolute.item(), depth.item(), total.item()], visible)
+
+
+def _gradient(values: Tensor) -> Tensor:
+    return torch.zeros_like(values) if values.grad is None else values.grad
+
+
+def _as_fractions(planes: TargetPlanes, shrink: int) -> TargetPlanes:
+    """Float32 means of whole blocks. Bytes are rounded half up to bytes, then divided by 255."""
+
+    def means(plane: Tensor) -> Tensor:
+        blocks = plane.unfold(-2, shrink, shrink).unfold(-2, shrink, shrink)
+        if plane.is_floating_point():
+            return blocks.mean((-2, -1))
+        return (blocks.sum((-2, -1)) + shrink**2 // 2) // shrink**2 / 255
+
+    return TargetPlanes._make(None if plane is None else means(plane) for plane in planes)
+
+
+def _add_penalties(gradients: RawGaussians, raw: RawGaussians, settings: StepSettings) -> None:
+    count = max(1, len(raw.xyz))
+    if settings.opacity_penalty:
+        opacity = raw.opacity.sigmoid()
+        gradients.opacity.add_(opacity * (1 - opacity), alpha=settings.opacity_penalty / count)
+    if settings.scale_penalty:
+        gradients.scaling.add_(raw.scaling.exp(), alpha=settings.scale_penalty / (3 * count))
+
+
+def _adam(
+    values: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    rate: float,
+    step: int,
+    settings: AdamSettings,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The new values, m and v."""
+    mean = settings.beta1 * mean + (1 - settings.beta1) * gradient
+    square = settings.beta2 * square + (1 - settings.beta2) * gradient * gradient
+    mean_bias = 1.0 if settings.sparse else 1 - settings.beta1**step
+    square_bias = 1.0 if settings.sparse else 1 - settings.beta2**step
+    direction = mean / mean_bias / ((square / square_bias).sqrt() + settings.epsilon)
+    return values - float(rate) * direction, mean, square
+
+
+def _add_noise(raw: RawGaussians, strength: float, generator: torch.Generator) -> None:
+    shapes = activate(raw)
+    assert shapes.scales is not None and shapes.rotations is not None
+    gate = torch.sigmoid(NOISE_SHARPNESS * (NOISE_OPACITY_THRESHOLD - shapes.opacities))
+    normal = torch.empty_like(raw.xyz).normal_(generator=generator)
+    shaped = covariance_matrices(shapes.scales, shapes.rotations) @ normal[:, :, None]
+    raw.xyz.add_(strength * gate * shaped[:, :, 0])
