@@ -1,0 +1,149 @@
+"""How much of the training device a run may use, and whether its model may grow."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from diff_gaussian_rasterization.fused.raw import sh_width
+from diff_gaussian_rasterization.fused.state import GaussianState
+from diff_gaussian_rasterization.fused.step import Stepper
+from scene.images.options import GIB, MIB, format_size
+from scene.system import available_ram
+
+# The rest of a limit is for the allocator's rounding and for buffers that grow between checks.
+_PLANNED_SHARE = 0.9
+# Growing copies the state and records the step anew, so it goes by leaps.
+_GROWTH = 1.2
+_TYPICAL_SCRATCH_PER_GAUSSIAN, _TYPICAL_SCRATCH_PER_PIXEL = 256, 96
+
+
+class MovableImages(Protocol):
+    @property
+    def device_bytes(self) -> int: ...
+
+    def demote(self, warn: Callable[[str], None]) -> bool:
+        """Take less of the device, if that is allowed and possible."""
+
+
+def model_bytes(stepper: Stepper, rows: int) -> int:
+    """Device memory for training with room for `rows` Gaussians, images aside."""
+    return _state_bytes(rows, stepper.state.sh_degree) + stepper.scratch_bytes(rows)
+
+
+def estimated_model_bytes(rows: int, sh_degree: int, pixels: int) -> int:
+    """A guess at `model_bytes` before there is a stepper. `pixels` are those of one step."""
+    scratch = rows * _TYPICAL_SCRATCH_PER_GAUSSIAN + pixels * _TYPICAL_SCRATCH_PER_PIXEL
+    return _state_bytes(rows, sh_degree) + scratch
+
+
+def _state_bytes(rows: int, sh_degree: int) -> int:
+    # Growth holds a second copy of the largest array; density control's temporaries are smaller.
+    spare = max(4 * 3 * sh_width(sh_degree), 128)
+    return rows * (GaussianState.bytes_per_gaussian(sh_degree) + spare)
+
+
+class MemoryBudget:
+    """Plans from free memory: Windows answers a full GPU with slow paging, not with an error."""
+
+    def __init__(self, device: torch.device, limit: int | None = None) -> None:
+        self.device = device
+        if device.type == "cuda":
+            free, total = _gpu_memory(device)
+            desktop = min(max(total // 10, 512 * MIB), 2 * GIB)
+            fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
+            free = min(free - (desktop if limit is None else 0), int(total * fraction(device)))
+        else:
+            free = available_ram()
+        self.is_users = limit is not None and limit <= free
+        self.limit = max(0, free if limit is None else min(limit, free))
+
+    @property
+    def room(self) -> int:
+        """What model and images together may be planned to take."""
+        return int(self.limit * _PLANNED_SHARE)
+
+    def describe(self) -> str:
+        origin = "--vram_budget allows" if self.is_users else "is free"
+        return f"{format_size(self.room)} of the {format_size(self.limit)} that {origin}"
+
+    def reserver(
+        self,
+        stepper: Stepper,
+        images: MovableImages,
+        warn: Callable[[str], None],
+        most_rows: int | None = None,
+    ) -> Callable[[int], int]:
+        """Density control's `Reserve`. `most_rows` keeps the spare capacity within a cap."""
+        has_warned = False
+
+        def reserve(wanted: int) -> int:
+            nonlocal has_warned
+            allowed = self._reserve(wanted, most_rows, stepper, images, warn)
+            if allowed < wanted and not has_warned:
+                has_warned = True
+                advice = "A larger --vram_budget" if self.is_users else "More free memory"
+                warn(
+                    f"Growth stops at {allowed:,} Gaussians: on {self.device} the run may plan on "
+                    f"{self.describe()}, and images take {format_size(images.device_bytes)}. "
+                    f"Training goes on. {advice} or a smaller --resolution would allow more."
+                )
+            return allowed
+
+        return reserve
+
+    def _reserve(
+        self,
+        wanted: int,
+        most_rows: int | None,
+        stepper: Stepper,
+        images: MovableImages,
+        warn: Callable[[str], None],
+    ) -> int:
+        state = stepper.state
+
+        def overflows(rows: int) -> bool:
+            return model_bytes(stepper, rows) + images.device_bytes > self.room
+
+        if wanted <= state.capacity and not overflows(state.capacity):
+            return wanted
+        self._notice_other_programs()
+        if overflows(max(wanted, state.capacity)) and images.demote(warn):
+            self._return_cached_memory(self.limit)
+        leap = max(wanted, min(int(wanted * _GROWTH), most_rows or 2 * wanted))
+        fitting = bisect_left(range(leap + 1), True, key=overflows) - 1
+        if min(wanted, fitting) > state.capacity:
+            self._grow(stepper, fitting)
+        return min(wanted, max(state.count, min(fitting, state.capacity)))
+
+    def _grow(self, stepper: Stepper, rows: int) -> None:
+        state, old_capacity = stepper.state, stepper.state.capacity
+        needed = model_bytes(stepper, rows)
+        stepper.release_scratch()
+        self._return_cached_memory(needed)
+        try:
+            state.reserve(rows)
+        except torch.cuda.OutOfMemoryError:
+            for name in state.ARRAYS:  # some have grown and some have not
+                setattr(state, name, getattr(state, name)[:old_capacity])
+        self._return_cached_memory(needed)
+
+    def _notice_other_programs(self) -> None:
+        if self.device.type == "cuda" and (free := _gpu_memory(self.device)[0]) < self.limit:
+            self.limit, self.is_users = free, False
+
+    def _return_cached_memory(self, needed: int) -> None:
+        """Torch keeps freed blocks. Giving them back is slow, so do it only near the limit."""
+        if (
+            self.device.type == "cuda"
+            and torch.cuda.memory_reserved(self.device) + needed > self.room
+        ):
+            with torch.cuda.device(self.device):
+                torch.cuda.empty_cache()
+
+
+def _gpu_memory(device: torch.device) -> tuple[int, int]:
+    """Bytes that are free or already this process's, and the GPU's total."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device), total

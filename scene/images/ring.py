@@ -1,0 +1,229 @@
+"""Stores that keep only the next few images on the training device.
+
+Consecutive positions travel as a group, so that small images share the cost of a thread's
+hand-over and a pair of events. Group g lies in slot g % slots, whatever came before: that is
+why offsets are known ahead and survive a seek.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scene.images.options import MIB
+from scene.images.order import Order
+from scene.images.records import RecordReader, RecordTable
+from scene.images.store import free
+from scene.images.uploads import host_block, make_uploader
+from scene.system import usable_cores
+
+_RING_BYTES = 96 * MIB
+_FEWEST_SLOTS, _USUAL_SLOTS, _MOST_SLOTS = 4, 6, 8
+_LARGEST_GROUP = 8
+
+
+@dataclass(frozen=True)
+class RingShape:
+    group_size: int  # positions
+    slots: int  # on the device
+    source_slots: int  # in RAM, for readers to fill; at least `slots`
+    slot_bytes: int
+
+    @classmethod
+    def fitting(cls, table: RecordTable, batch_size: int = 1, readers: int = 0) -> "RingShape":
+        """As deep as a fixed size allows, to ride out the host's pauses, but never under four."""
+        largest = int(table.strides.max())
+        records = min(_RING_BYTES, table.nbytes // 2) // largest
+        group_size = min(max(records // _USUAL_SLOTS, 1), _LARGEST_GROUP)
+        groups_in_batch = (batch_size + group_size - 2) // group_size + 1
+        slots = max(min(records // group_size, _MOST_SLOTS), _FEWEST_SLOTS, 2 * groups_in_batch)
+        return cls(group_size, slots, max(slots, readers + 1), group_size * largest)
+
+    @property
+    def device_bytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    @property
+    def source_bytes(self) -> int:
+        return self.source_slots * self.slot_bytes
+
+
+class RingStore(ABC):
+    """Orders uploads against steps. Subclasses say where a group's bytes come from."""
+
+    def __init__(
+        self, name: str, table: RecordTable, order: Order, shape: RingShape, device: torch.device
+    ) -> None:
+        self.name = name
+        self.pool = torch.empty(shape.device_bytes, dtype=torch.uint8, device=device)
+        self.wait_seconds = 0.0
+        self._table = table
+        self._order = order
+        self._shape = shape
+        self._uploader = make_uploader(device, shape.slots, shape.source_slots)
+        self._position: int | None = None
+        self._next_upload = self._next_acquire = 0  # groups
+
+    def offsets(self, first_position: int, count: int) -> np.ndarray:
+        size = self._shape.group_size
+        first_group, skipped = divmod(first_position, size)
+        groups = np.arange(first_group, first_group - (skipped + count) // -size)
+        views = self._order.views(first_group * size, len(groups) * size)
+        strides = self._table.strides[views].reshape(-1, size)
+        slot_starts = groups % self._shape.slots * self._shape.slot_bytes
+        offsets: np.ndarray = slot_starts[:, None] + strides.cumsum(1) - strides
+        return offsets.ravel()[skipped : skipped + count]
+
+    def seek(self, position: int) -> None:
+        if position != self._position:
+            self._stop()
+            self._position = position
+            self._next_upload = self._next_acquire = position // self._shape.group_size
+            self._prepare(self._next_upload)
+
+    def acquire(self, position: int, count: int) -> None:
+        self.seek(position)
+        last = (position + count - 1) // self._shape.group_size
+        if last < self._next_acquire:
+            return
+        oldest = position // self._shape.group_size
+        beyond = oldest + self._shape.slots  # its slot is still to be read
+        if last >= beyond:
+            raise ValueError(f"the ring was not made for {count} views a step")
+        self._prepare(oldest)
+        while self._next_upload <= last or (
+            self._next_upload < beyond and self._is_ready(self._next_upload)
+        ):
+            self._uploader.upload(self._next_upload, self._copies(self._next_upload))
+            self._next_upload += 1
+        self._uploader.hold_steps(last)
+        self._next_acquire = last + 1
+
+    def release(self, position: int, count: int) -> None:
+        self._position = position + count
+        size = self._shape.group_size
+        for group in range(position // size, self._position // size):
+            self._uploader.mark_consumed(group)
+
+    def close(self) -> None:
+        self._stop()
+        free(self.pool)
+
+    def _stop(self) -> None:
+        self._uploader.drain()
+
+    def _members(self, group: int) -> list[tuple[int, slice]]:
+        """Each view of a group, with its place in a slot."""
+        size = self._shape.group_size
+        members, start = [], 0
+        for view in self._order.views(group * size, size).tolist():
+            members.append((view, slice(start, start + int(self._table.sizes[view]))))
+            start += int(self._table.strides[view])
+        return members
+
+    def _in_pool(self, group: int, place: slice) -> Tensor:
+        slot_start = group % self._shape.slots * self._shape.slot_bytes
+        return self.pool[slot_start + place.start : slot_start + place.stop]
+
+    @abstractmethod
+    def _prepare(self, oldest: int) -> None:
+        """Work ahead. The groups before `oldest` have been released."""
+
+    @abstractmethod
+    def _is_ready(self, group: int) -> bool:
+        """Whether `_copies` would return without waiting."""
+
+    @abstractmethod
+    def _copies(self, group: int) -> list[tuple[Tensor, Tensor]]:
+        """The (destination, source) pairs that bring a group into its slot."""
+
+
+class DirectRing(RingStore):
+    """Copies straight from a block of all records, in pinned RAM or on another GPU."""
+
+    def __init__(
+        self,
+        name: str,
+        table: RecordTable,
+        order: Order,
+        shape: RingShape,
+        device: torch.device,
+        block: Tensor,
+    ) -> None:
+        super().__init__(name, table, order, shape, device)
+        self._records = [block[table.span(view)] for view in range(len(table.sizes))]
+
+    def close(self) -> None:
+        super().close()
+        self._records.clear()
+
+    def _prepare(self, oldest: int) -> None:
+        pass
+
+    def _is_ready(self, group: int) -> bool:
+        return True
+
+    def _copies(self, group: int) -> list[tuple[Tensor, Tensor]]:
+        members = self._members(group)
+        return [(self._in_pool(group, place), self._records[view]) for view, place in members]
+
+
+class StagedRing(RingStore):
+    """Threads read groups into pinned slots, from which they are uploaded."""
+
+    def __init__(
+        self,
+        name: str,
+        table: RecordTable,
+        order: Order,
+        shape: RingShape,
+        device: torch.device,
+        reader: RecordReader,
+    ) -> None:
+        super().__init__(name, table, order, shape, device)
+        self._reader = reader
+        self._staging = host_block(shape.source_bytes, device, pinned=True).split(shape.slot_bytes)
+        self._arrays = [slot.numpy() for slot in self._staging]
+        threads = min(shape.source_slots - 1, max(2, usable_cores()))
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="read")
+        self._reads: dict[int, Future[int]] = {}  # of the groups from `_next_upload` on
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._threads.shutdown()
+            self._reader.close()
+
+    def _stop(self) -> None:
+        wait([read for read in self._reads.values() if not read.cancel()])
+        self._reads.clear()
+        super()._stop()
+
+    def _prepare(self, oldest: int) -> None:
+        slots = self._shape.source_slots
+        for group in range(self._next_upload + len(self._reads), oldest + slots):
+            # This wait is what paces the host. The device still has a ring of steps queued.
+            self._uploader.hold_host(group - slots)
+            slot = self._arrays[group % slots]
+            self._reads[group] = self._threads.submit(self._read, self._members(group), slot)
+
+    def _read(self, members: list[tuple[int, slice]], slot: np.ndarray) -> int:
+        for view, place in members:
+            self._reader.read_into(view, slot[place])
+        return int(members[-1][1].stop)
+
+    def _is_ready(self, group: int) -> bool:
+        return self._reads[group].done()
+
+    def _copies(self, group: int) -> list[tuple[Tensor, Tensor]]:
+        was_ready, start = self._is_ready(group), time.perf_counter()
+        filled = slice(0, self._reads[group].result())
+        del self._reads[group]
+        if not was_ready and self._uploader.is_idle():
+            self.wait_seconds += time.perf_counter() - start
+        return [(self._in_pool(group, filled), self._staging[group % len(self._staging)][filled])]
