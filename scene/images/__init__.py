@@ -1,0 +1,1 @@
+"""Decoding, undistortion, and the stores behind --data_device."""
