@@ -1,0 +1,157 @@
+"""train.py's options: from flags, a preset and a stored run to one set of values."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from scene.errors import UserError
+
+from .command import CommandParser
+from .optimization import OptimizationOptions
+from .option import Option, build, checked_values, options_of
+from .options import (
+    DeviceOptions,
+    MemoryOptions,
+    ModelOptions,
+    PipelineOptions,
+    RunOptions,
+    ViewerOptions,
+)
+from .presets import DEFAULT_PRESET, PRESETS
+
+_GROUPS = {
+    "Scene and model": ModelOptions,
+    "Run": RunOptions,
+    "Devices": DeviceOptions,
+    "Memory": MemoryOptions,
+    "Recipe (the defaults are those of --preset original)": OptimizationOptions,
+    "Rendering": PipelineOptions,
+    "Viewers": ViewerOptions,
+}
+OPTIONS = options_of(*_GROUPS.values())
+
+_WITHOUT_EFFECT = {
+    "position_lr_delay_mult": "the original ignores it too",
+    **dict.fromkeys(
+        ("convert_SHs_python", "compute_cov3D_python", "debug", "debug_from", "detect_anomaly"),
+        "it acts on render() and autograd, which the fused step does not use",
+    ),
+}
+_NOT_STORED = ("model_path", "resume", "dry_run", "profile")
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    model: ModelOptions
+    run: RunOptions
+    devices: DeviceOptions
+    memory: MemoryOptions
+    optimization: OptimizationOptions
+    pipeline: PipelineOptions
+    viewers: ViewerOptions
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "TrainOptions":
+        groups: list[Any] = [build(group, values) for group in _GROUPS.values()]
+        return cls(*groups)
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for group in asdict(self).values() for name, value in group.items()}
+
+    def stored_values(self) -> dict[str, Any]:
+        """What `resolve` needs to give these options again."""
+        return {name: value for name, value in self.values().items() if name not in _NOT_STORED}
+
+    def without_effect(self) -> list[str]:
+        values = self.values()
+        return [
+            f"--{name} has no effect on training: {reason}."
+            for name, reason in _WITHOUT_EFFECT.items()
+            if values[name] != OPTIONS[name].default
+        ]
+
+
+def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
+    """The options that the command line gives, and no others."""
+    parser = CommandParser(
+        usage="%(prog)s -s SCENE [-m MODEL] [options]",
+        description="Train 3D Gaussian splats on a scene of posed photos.",
+        epilog="--no_NAME turns off a switch that a preset or a resumed run has on.",
+    )
+    for title, group in _GROUPS.items():
+        section = parser.add_argument_group(title)
+        for name, member in options_of(group).items():
+            member.add_to(section, argparse.SUPPRESS)
+            if member.kind is bool:
+                hidden: dict[str, Any] = dict.fromkeys(("default", "help"), argparse.SUPPRESS)
+                section.add_argument(f"--no_{name}", dest=name, action="store_false", **hidden)
+    return vars(parser.parse_args([_completed(word) for word in argv]))
+
+
+def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> TrainOptions:
+    """Defaults, under the preset, under the `stored` values of a resumed run, under `given`."""
+    if unknown := set(given) - set(OPTIONS):
+        raise UserError(f"Unknown options: {', '.join(sorted(unknown))}.")
+    given, stored = _checked(given), _checked(stored or {})
+    for name in ("preset", "steps_scaler"):
+        if name in stored and given.setdefault(name, stored[name]) != stored[name]:
+            raise UserError(
+                f"The run began with --{name} {stored[name]} and cannot resume with {given[name]}."
+            )
+    values = _recipe(given)
+    values |= {name: value for name, value in stored.items() if name not in given}
+    for name in ("source_path", "start_checkpoint", "init_ply", "cache_dir"):
+        if values[name]:
+            values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    return TrainOptions.from_values(_checked(values))
+
+
+def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
+    name = given.get("preset", DEFAULT_PRESET)
+    values = {key: member.default for key, member in OPTIONS.items()}
+    counting = [member for member in OPTIONS.values() if member.counts_iterations]
+
+    def stretch(members: list[Option], factor: float) -> None:
+        values.update({m.name: _stretched(m, values[m.name], factor) for m in members})
+
+    if name != DEFAULT_PRESET:
+        preset = PRESETS[name].values
+        length = preset.get("iterations", values["iterations"])
+        stretch([member for member in counting if member.is_list], length / values["iterations"])
+        values |= preset
+        stretch(counting, given.get("iterations", length) / length)
+    values |= given
+    # Steps to test or save at, once typed, name files that the user will look for.
+    stretch([m for m in counting if not (m.is_list and m.name in given)], values["steps_scaler"])
+    if "test_iterations" not in given:
+        values["test_iterations"] = tuple(
+            sorted({*values["test_iterations"], values["iterations"]})
+        )
+    return values
+
+
+def _stretched(member: Option, value: Any, factor: float) -> Any:
+    def stretch(count: int | None) -> int | None:
+        if factor == 1 or count is None or count <= 0:
+            return count
+        return max(1, round(count * factor))
+
+    return tuple(map(stretch, value)) if member.is_list else stretch(value)
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return checked_values(OPTIONS.values(), values)
+    except ValueError as error:
+        raise UserError(f"{error}.") from None
+
+
+def _completed(word: str) -> str:
+    """Spell out a prefix that is unique among the original's flags, though ours may share it."""
+    prefix, equals, value = word.removeprefix("--").partition("=")
+    if not word.startswith("--") or not prefix or prefix in OPTIONS:
+        return word
+    matches = [m.name for m in OPTIONS.values() if m.in_original and m.name.startswith(prefix)]
+    return f"--{matches[0]}{equals}{value}" if len(matches) == 1 else word
