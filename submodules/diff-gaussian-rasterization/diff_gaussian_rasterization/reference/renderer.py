@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calls import GaussianRasterizationSettings, RasterInputs
+from ..calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
 from ..fused.frames import Frame
 from ..fused.raw import RawGaussians
 from ..fused.state import GaussianState
@@ -65,6 +65,12 @@ def view_settings(
     )
 
 
+def as_frame(drawn: RasterOutputs, depth_and_alpha: bool) -> Frame:
+    if depth_and_alpha:
+        return Frame(drawn.color, drawn.inverse_depth, drawn.alpha)
+    return Frame(drawn.color, None, None)
+
+
 class ReferenceRenderer:
     """A `Renderer`."""
 
@@ -91,6 +97,4 @@ class ReferenceRenderer:
         degree = raw.sh_degree if sh_degree is None else min(sh_degree, raw.sh_degree)
         settings = view_settings(view, background, degree, raw.xyz, self._antialiasing)
         drawn = rasterize(activate(raw), settings._replace(scale_modifier=scale_modifier))
-        if depth_and_alpha:
-            return Frame(drawn.color, drawn.inverse_depth, drawn.alpha)
-        return Frame(drawn.color, None, None)
+        return as_frame(drawn, depth_and_alpha)
