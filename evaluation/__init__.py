@@ -1,0 +1,1 @@
+"""Rendering of held-out views, and their scores."""
