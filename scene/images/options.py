@@ -30,7 +30,9 @@ def parse_size(text: str) -> int:
     """Bytes from a text like 6G, 6GB, 6GiB or 1.5T. All units are powers of 1024."""
     if text.strip() == "0":
         return 0
-    match = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*|\.[0-9]+) *([KMGT])(I?B)?", text.strip().upper())
+    match = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+) *([KMGT])(I?B)?", text.strip().upper()
+    )
     if not match:
         raise ValueError(f"{text!r} is not a size with a unit, like 512M or 6G")
     return int(float(match[1]) * _UNITS[match[2]])
