@@ -1,0 +1,175 @@
+"""Rendering a camera path as a video, or as numbered frames."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from fractions import Fraction
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from diff_gaussian_rasterization.fused.frames import Renderer
+from diff_gaussian_rasterization.views import PinholeView
+from gaussian_renderer.path_file import MAX_FPS, read_camera_path
+from gaussian_renderer.paths import orbit_path, smooth_path
+from gaussian_renderer.pictures import color_picture, depth_limits, depth_picture
+from scene.errors import UserError
+from scene.files import atomic_write
+from scene.viewpoints import evenly_chosen
+
+_DEFAULT_FPS = 30.0
+_MAX_SECONDS = 3600
+_PATHS = {"smooth": smooth_path, "orbit": orbit_path}
+_H264, _VP9 = ("libx264", {"crf": "18"}), ("libvpx-vp9", {"crf": "24", "b": "0", "cpu-used": "4"})
+_CONTAINERS = {
+    ".mp4": ("mp4", _H264),
+    ".mov": ("mov", _H264),
+    ".mkv": ("matroska", _H264),
+    ".webm": ("webm", _VP9),
+}
+_BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers
+
+_Write = Callable[[np.ndarray], None]
+
+
+@dataclass(frozen=True)
+class VideoOptions:
+    video: Path
+    camera_path: str = "smooth"
+    path_transform: Path | None = None
+    video_seconds: float | None = None
+    video_fps: float | None = None
+
+    @classmethod
+    def from_args(cls, args: Namespace) -> "VideoOptions":
+        given = {field.name: getattr(args, field.name, None) for field in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        if self.video.suffix and self.video.suffix.lower() not in _CONTAINERS:
+            raise UserError(
+                f"--video {self.video}: the name must end in {', '.join(_CONTAINERS)}, "
+                "or have no ending for a folder of frames."
+            )
+        for flag, most in (("video_seconds", _MAX_SECONDS), ("video_fps", MAX_FPS)):
+            value = getattr(self, flag)
+            if value is not None and not 0.01 <= value <= most:
+                raise UserError(f"--{flag} is {value:g}; it must lie between 0.01 and {most}.")
+        if self.camera_path in _PATHS:
+            if self.path_transform:
+                raise UserError("--path_transform needs a file as --camera_path.")
+        elif not Path(self.camera_path).is_file():
+            raise UserError(f"--camera_path {self.camera_path} is not smooth, orbit or a file.")
+
+
+def add_video_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("Video").add_argument
+    add("--video", type=Path, metavar="FILE", help="write this video instead of the views")
+    add("--camera_path", default="smooth", help="smooth (default), orbit, or a nerfstudio file")
+    add("--path_transform", type=Path, metavar="FILE", help="the file's dataparser_transforms.json")
+    add("--video_seconds", type=float, help="duration (default: by the path)")
+    add("--video_fps", type=float, help="frames a second (default: the file's, or 30)")
+
+
+def render_video(
+    renderer: Renderer,
+    views: Sequence[PinholeView],
+    background: Sequence[float],
+    options: VideoOptions,
+    *,
+    origin: Sequence[float] | np.ndarray = (0.0, 0.0, 0.0),
+    depth: bool = False,
+    log: Callable[[str], None] = print,
+) -> list[Path]:
+    """Follow a path among the training `views`. Returns the colour output, then the depth's."""
+    path, fps = _plan(views, options, np.asarray(origin))
+    output = options.video
+    if output.suffix and find_spec("av") is None:
+        log("PyAV is not installed (pip install av), so the video is written as frames.")
+        output = output.with_name(f"{output.stem}_frames")
+    outputs = [output]
+    if output.suffix:  # the usual colour format needs even sizes
+        path = [
+            replace(v, width=v.width + v.width % 2, height=v.height + v.height % 2) for v in path
+        ]
+    if depth:
+        outputs.append(output.absolute().with_name(f"{output.stem}_depth{output.suffix}"))
+        # One range for the whole video, or its colours would flicker.
+        samples = (path[index] for index in evenly_chosen(len(path), 8))
+        limits = depth_limits(renderer.render(v, background, depth_and_alpha=True) for v in samples)
+    with ExitStack() as stack:
+        writers = [
+            stack.enter_context(_video(name, path[0], fps) if output.suffix else _frames(name))
+            for name in outputs
+        ]
+        for view in tqdm(path, "Rendering the video", unit="frame", disable=None):
+            frame = renderer.render(view, background, depth_and_alpha=depth)
+            writers[0](color_picture(frame).cpu().numpy())
+            if depth:
+                writers[1](depth_picture(frame, limits).cpu().numpy())
+    for name in outputs:
+        log(f"Wrote {name}: {len(path)} frames, {path[0].width}x{path[0].height}, {fps:.4g} fps")
+    return outputs
+
+
+def _plan(
+    views: Sequence[PinholeView], options: VideoOptions, origin: np.ndarray
+) -> tuple[list[PinholeView], float]:
+    if options.camera_path in _PATHS:
+        fps = options.video_fps or _DEFAULT_FPS
+        return _PATHS[options.camera_path](views, fps, options.video_seconds), fps
+    file = Path(options.camera_path)
+    path, stored_fps = read_camera_path(file, views[0], origin, options.path_transform)
+    if options.video_seconds and options.video_fps:
+        raise UserError(f"{file} fixes the frames: give --video_seconds or --video_fps, not both.")
+    if options.video_seconds:
+        return path, float(np.clip(len(path) / options.video_seconds, 0.01, MAX_FPS))
+    return path, options.video_fps or stored_fps or _DEFAULT_FPS
+
+
+@contextmanager
+def _frames(folder: Path) -> Iterator[_Write]:
+    names = (folder / f"{index:05d}.png" for index in count())
+
+    def write(picture: np.ndarray) -> None:
+        with atomic_write(next(names)) as file:
+            Image.fromarray(picture).save(file, "png", compress_level=1)
+
+    yield write
+    # The end of an earlier, longer video would play on after this one.
+    while (stale := next(names)).is_file():
+        stale.unlink()
+
+
+@contextmanager
+def _video(path: Path, view: PinholeView, fps: float) -> Iterator[_Write]:
+    import av
+
+    container_format, (codec, settings) = _CONTAINERS[path.suffix.lower()]
+    if codec not in av.codecs_available:
+        raise UserError(f"Cannot write {path}: this PyAV was built without the encoder {codec}.")
+    try:
+        with atomic_write(path) as file, av.open(file, "w", container_format) as container:
+            stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), settings)
+            assert isinstance(stream, av.VideoStream)
+            stream.width, stream.height, stream.pix_fmt = view.width, view.height, "yuv420p"
+            # Players guess the colour matrix from the size unless the file names it.
+            stream.codec_context.colorspace = _BT709
+            stream.codec_context.color_range = _LIMITED_RANGE
+
+            def write(picture: np.ndarray) -> None:
+                frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+                frame = frame.reformat(
+                    format="yuv420p", dst_colorspace=_BT709, dst_color_range=_LIMITED_RANGE
+                )
+                container.mux(stream.encode(frame))
+
+            yield write
+            container.mux(stream.encode())
+    except av.FFmpegError as error:
+        raise UserError(f"Cannot write {path}: {error}.") from None
