@@ -1,0 +1,308 @@
+"""The original's Camera and MiniCam. A Camera makes its tensors and pixels when first asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from diff_gaussian_rasterization.targets import TargetPlanes
+from diff_gaussian_rasterization.views import DEFAULT_NEAR, PinholeView
+from scene.errors import UserError
+from scene.images.decoding import as_8_bit
+from scene.images.photo import Half, HeldSource, PhotoSource, Planes, resize_depth, resize_photo
+from scene.projection import focal2fov, fov2focal, getProjectionMatrix, world_to_camera
+from scene.system import available_ram
+
+Device = str | torch.device
+_Value = TypeVar("_Value")
+_Z_NEAR, _Z_FAR = 0.01, 100.0  # of the projection matrix only: no rasterizer clips by them
+_SPARE_RAM = 2 << 30
+
+
+class _on_demand(Generic[_Value]):
+    """Like a property, but callers may assign their own value, as they do to the original's."""
+
+    def __init__(self, make: Callable[[Camera], _Value]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, camera: Camera | None, owner: type) -> _Value:
+        return self if camera is None else self._make(camera)  # type: ignore[return-value]
+
+
+class Camera(nn.Module):
+    """One view and its photo.
+
+    Both of the original's forms work:
+
+        Camera(resolution, colmap_id, R, T, FoVx, FoVy, depth_params, image, invdepthmap,
+               image_name, uid, trans, scale, data_device, train_test_exp, is_test_dataset,
+               is_test_view)                                            # image from Pillow
+        Camera(colmap_id, R, T, FoVx, FoVy, image, gt_alpha_mask, image_name, uid, trans, scale,
+               data_device)                                             # image [3, H, W]
+
+    R is the camera-to-world rotation, and T the world-to-camera translation. Both forms also take
+    the keywords `principal_point` (in pixels of the final size), `near`, and `device`, where the
+    matrices live. `data_device` is a device, "auto" or "disk".
+    """
+
+    view: PinholeView
+    source: PhotoSource | HeldSource
+
+    def __init__(
+        self,
+        *args: Any,
+        principal_point: tuple[float, float] | None = None,
+        near: float = DEFAULT_NEAR,
+        device: Device | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        newer = "resolution" in kwargs or (args and np.ndim(args[0]) == 1)
+        (self._from_picture if newer else self._from_tensor)(*args, **kwargs)
+        width, height = self.source.layout.width, self.source.layout.height
+        focals = fov2focal(self.FoVx, width), fov2focal(self.FoVy, height)
+        centre = principal_point or (width / 2, height / 2)
+        matrix = world_to_camera(self.R, self.T, self.trans, self.scale)
+        self._place(PinholeView(matrix, width, height, *focals, *centre, near), device)
+        if "original_image" in vars(self):
+            self.original_image = self.original_image.to(self.data_device)  # type: ignore[method-assign]
+
+    @classmethod
+    def from_source(
+        cls,
+        view: PinholeView,
+        source: PhotoSource | HeldSource,
+        image_name: str,
+        uid: int = 0,
+        *,
+        colmap_id: int = 0,
+        background: float = 0.0,
+        data_device: Device = "auto",
+        device: Device | None = None,
+    ) -> Camera:
+        """A photo with alpha is blended over the grey level `background`."""
+        camera = cls.__new__(cls)
+        nn.Module.__init__(camera)
+        pose = view.world_to_camera[:, :3].T, view.world_to_camera[:, 3]
+        fovs = focal2fov(view.fx, view.width), focal2fov(view.fy, view.height)
+        camera._describe(colmap_id, *pose, *fovs, image_name, uid, None, 1.0, data_device)
+        vars(camera).update(source=source, background=background)
+        camera._place(view, device)
+        return camera
+
+    def _from_picture(
+        self,
+        resolution: tuple[int, int],
+        colmap_id: int,
+        R: np.ndarray,
+        T: np.ndarray,
+        FoVx: float,
+        FoVy: float,
+        depth_params: Mapping[str, float] | None,
+        image: Image.Image,
+        invdepthmap: np.ndarray | None,
+        image_name: str,
+        uid: int,
+        trans: np.ndarray | None = None,
+        scale: float = 1.0,
+        data_device: Device = "cuda",
+        train_test_exp: bool = False,
+        is_test_dataset: bool = False,
+        is_test_view: bool = False,
+    ) -> None:
+        self._describe(colmap_id, R, T, FoVx, FoVy, image_name, uid, trans, scale, data_device)
+        size = int(resolution[0]), int(resolution[1])
+        color, alpha, *_ = resize_photo(as_8_bit(image), size)
+        depth = None if invdepthmap is None else _scaled_depth(invdepthmap, size, depth_params)
+        half: Half = "left" if is_test_dataset else "right"
+        # No background is known here, so alpha masks the loss, as in the original.
+        planes = Planes(color, None, alpha, depth)
+        hidden = half if train_test_exp and is_test_view else None
+        self.source = HeldSource(Path(str(image_name)), planes, hidden)
+
+    def _from_tensor(
+        self,
+        colmap_id: int,
+        R: np.ndarray,
+        T: np.ndarray,
+        FoVx: float,
+        FoVy: float,
+        image: Tensor,
+        gt_alpha_mask: Tensor | None,
+        image_name: str,
+        uid: int,
+        trans: np.ndarray | None = None,
+        scale: float = 1.0,
+        data_device: Device = "cuda",
+    ) -> None:
+        self._describe(colmap_id, R, T, FoVx, FoVy, image_name, uid, trans, scale, data_device)
+        image = image.detach().float().clamp(0, 1)
+        if gt_alpha_mask is not None:
+            image = image * gt_alpha_mask.to(image.device)
+        vars(self)["original_image"] = image  # the caller's floats, not rounded to 8 bits
+        color = (255 * image[:3]).round().byte().expand(3, -1, -1).cpu().numpy()
+        self.source = HeldSource(Path(str(image_name)), Planes(list(color)))
+
+    def _describe(
+        self,
+        colmap_id: int,
+        R: np.ndarray,
+        T: np.ndarray,
+        FoVx: float,
+        FoVy: float,
+        image_name: str,
+        uid: int,
+        trans: np.ndarray | None,
+        scale: float,
+        data_device: Device,
+    ) -> None:
+        self.colmap_id, self.image_name, self.uid = colmap_id, image_name, uid
+        self.R, self.T, self.FoVx, self.FoVy = R, T, FoVx, FoVy
+        self.trans, self.scale = np.zeros(3) if trans is None else np.asarray(trans), scale
+        self._storage, self.background = str(data_device), 0.0
+
+    def _place(self, view: PinholeView, device: Device | None) -> None:
+        self.view, self.near, self.znear, self.zfar = view, view.near, _Z_NEAR, _Z_FAR
+        self.image_width, self.image_height = view.width, view.height
+        self.device = _default_device() if device is None else torch.device(device)
+        self.data_device = _data_device(self._storage, self.device)
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.device)
+
+    @cached_property
+    def world_view_transform(self) -> Tensor:
+        return self._tensor(np.vstack([self.view.world_to_camera, [0, 0, 0, 1]]).T)
+
+    @cached_property
+    def projection_matrix(self) -> Tensor:
+        centre = self.view.cx / self.view.width, self.view.cy / self.view.height
+        matrix = getProjectionMatrix(self.znear, self.zfar, self.FoVx, self.FoVy, centre)
+        return self._tensor(matrix.numpy().T)
+
+    @cached_property
+    def full_proj_transform(self) -> Tensor:
+        # On the CPU, where no setting lowers the precision of a matrix product.
+        product = self.world_view_transform.cpu() @ self.projection_matrix.cpu()
+        return product.to(self.device)
+
+    @cached_property
+    def camera_center(self) -> Tensor:
+        return self._tensor(self.view.position)
+
+    @_on_demand
+    def original_image(self) -> Tensor:
+        """Float32 [3, H, W] on `data_device`, blended over the scene's background."""
+        planes = self._planes()
+        if planes.alpha is None:
+            return planes.color / 255
+        alpha = planes.alpha / 255
+        return planes.color / 255 * alpha + self.background * (1 - alpha)
+
+    @_on_demand
+    def alpha_mask(self) -> Tensor:
+        """[1, H, W]: 0 where the loss must not look."""
+        mask = self._planes().mask if self.source.layout.has_mask else None
+        return self._ones() if mask is None else mask[None] / 255
+
+    @_on_demand
+    def invdepthmap(self) -> Tensor | None:
+        depth = self._planes().inverse_depth if self.source.layout.has_depth else None
+        return None if depth is None else depth[None]
+
+    @_on_demand
+    def depth_mask(self) -> Tensor | None:
+        return self._ones() if self.source.layout.has_depth else None
+
+    @_on_demand
+    def depth_reliable(self) -> bool:
+        return self.source.layout.has_depth
+
+    def _ones(self) -> Tensor:
+        return torch.ones(1, self.image_height, self.image_width, device=self.data_device)
+
+    def _planes(self) -> TargetPlanes:
+        """The 8-bit pixels on `data_device`, kept from their first use wherever there is room."""
+        layout, record = self.source.layout, vars(self).get("_record")
+        if record is None:
+            pixels = np.empty(layout.nbytes, np.uint8)
+            self.source.decode_into(pixels)
+            record = torch.from_numpy(pixels)
+            if (home := self._home()) is not None:
+                record = self._record = record.to(home)
+        return layout.planes(record.to(self.data_device))
+
+    def _home(self) -> torch.device | None:
+        if self._storage != "auto":
+            return None if self._storage == "disk" else self.data_device
+        if self.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self.device)
+            if free > total / 2:  # the rest is for the Gaussians
+                return self.device
+        return torch.device("cpu") if available_ram() > _SPARE_RAM else None
+
+
+class MiniCam:
+    """A view without a photo, from the transposed matrices that the rasterizer takes."""
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        fovy: float,
+        fovx: float,
+        znear: float,
+        zfar: float,
+        world_view_transform: Tensor,
+        full_proj_transform: Tensor,
+    ) -> None:
+        self.image_width, self.image_height = width, height
+        self.FoVx, self.FoVy, self.znear, self.zfar = fovx, fovy, znear, zfar
+        self.world_view_transform = world_view_transform
+        self.full_proj_transform = full_proj_transform
+        self.camera_center = torch.inverse(world_view_transform)[3, :3]
+
+
+def _scaled_depth(
+    depth: np.ndarray, size: tuple[int, int], params: Mapping[str, float] | None
+) -> np.ndarray | None:
+    """None if the scale is too far from the median of the scene's to be trusted."""
+    depth = resize_depth(depth[..., 0] if depth.ndim == 3 else depth, size)
+    if params is None:
+        return depth
+    scale = params["scale"]
+    median = params.get("med_scale", scale)
+    if not 0.2 * median <= scale <= 5 * median:
+        return None
+    return depth * scale + params["offset"] if scale > 0 else depth
+
+
+def _default_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _data_device(storage: str, device: torch.device) -> torch.device:
+    """A bare "cuda" is the camera's own GPU, or its CPU on a machine without one."""
+    if storage == "auto" or (storage == "cuda" and device.type == "cuda"):
+        return device
+    if storage in ("disk", "cuda"):
+        return torch.device("cpu")
+    try:
+        chosen = torch.device(storage)
+    except RuntimeError:
+        raise UserError(
+            f"data_device is {storage!r}; allowed are auto, cuda, cuda:N, cpu and disk."
+        ) from None
+    if chosen.type == "cuda" and chosen.index >= (count := torch.cuda.device_count()):
+        present = ", ".join(f"cuda:{index}" for index in range(count)) or "none"
+        raise UserError(f"data_device is {storage}, but the GPUs present are: {present}.")
+    return chosen

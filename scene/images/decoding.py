@@ -1,0 +1,145 @@
+"""Image files as arrays: photos, masks and depth maps, in every form that Pillow reads."""
+
+import mmap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from scene.errors import UserError
+from scene.readers.limits import MAX_PIXELS, check_size
+
+# Pillow's own guard refuses real photos. Ours applies instead, at a limit that Pillow warns of.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# Not EPS and its like, for which Pillow would start another program.
+_FORMATS = ["JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA"]
+_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+_ORIENTATION_TAG = 0x0112
+_QUARTER_TURNS = {
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]
+    has_alpha: bool
+    bits: int  # a channel
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Any failure while the image is open names the file."""
+    try:
+        with Image.open(path, formats=_formats(path)) as image:
+            if max(image.size) > 1 << 14:
+                check_size(path, *image.size)
+            yield image
+    except UserError:
+        raise
+    except UnidentifiedImageError:
+        cause = "it is empty" if not path.stat().st_size else "it is damaged or of an unknown type"
+        raise UserError(f"Cannot read the image {path}: {cause}.") from None
+    except Image.DecompressionBombError as error:
+        size = str(error).partition(" exceeds")[0]
+        raise UserError(f"{path}: {size} is over the limit of {MAX_PIXELS:,}.") from None
+    except Exception as error:  # noqa: BLE001 - decoders raise many types on damaged files
+        raise UserError(f"Cannot read the image {path}: {error or repr(error)}.") from None
+
+
+def _formats(path: Path) -> list[str]:
+    if path.suffix.lower() not in (".heic", ".heif"):
+        return _FORMATS
+    try:
+        import pillow_heif
+    except ImportError:
+        raise UserError(f"Reading {path} needs `pip install pillow-heif`.") from None
+    pillow_heif.register_heif_opener()
+    return ["HEIF", *_FORMATS]
+
+
+def read_header(path: Path) -> Header:
+    """Also refuses a JPEG or PNG that was cut short, without decoding a whole one."""
+    with open_image(path) as image:
+        header = Header(image.size, image.has_transparency_data, 16 if _is_deep(image) else 8)
+        if (mark := _END_MARKS.get(image.format or "")) and image.fp:
+            pixels_start = image.fp.tell()  # a thumbnail before it has an end mark of its own
+            with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:  # type: ignore[attr-defined]
+                whole = data.rfind(mark, pixels_start) >= 0
+            if not whole:
+                image.load()
+        return header
+
+
+def read_quarter_turn(path: Path) -> Image.Transpose | None:
+    """The turn by which the EXIF orientation swaps width and height, if it does."""
+    with open_image(path) as image:
+        return _QUARTER_TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+
+
+def as_8_bit(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA if the image has any kind of transparency."""
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    if image.mode[0] in "IF":  # Pillow would clip these to white
+        values = np.asarray(image)
+        grey = np.nan_to_num(values * np.float32(255 if image.mode == "F" else 1 / 257))
+        planes = [grey.clip(0, 255).round().astype(np.uint8)] * 3
+        if mode == "RGBA":
+            planes.append((values != image.info["transparency"]) * np.uint8(255))
+        return Image.fromarray(np.dstack(planes))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def read_photo(path: Path) -> Image.Image:
+    with open_image(path) as image:
+        image.load()
+        return as_8_bit(image)
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """True where the mask is white, or opaque. One with no bright value is a map of labels."""
+    with open_image(path) as image:
+        if image.mode in ("1", "L", "F") or image.mode[0] == "I":
+            values = np.asarray(image)
+        else:
+            planes = np.asarray(as_8_bit(image))
+            see_through = planes.shape[2] == 4 and planes[..., 3].min() < 255
+            values = planes[..., 3] if see_through else planes[..., :3].max(axis=2)
+    brightest = float(values.max())
+    return np.asarray(values > (brightest / 2 if brightest >= 128 or image.mode == "F" else 0))
+
+
+def read_raw_depth(path: Path) -> np.ndarray:
+    """The stored values as float32. Of several channels it takes blue, as the original does."""
+    with open_image(path) as image:
+        if image.mode[0] in "IFL":
+            values = np.asarray(image, np.float32)
+            return values[..., 0] if values.ndim == 3 else values
+        deep = _is_deep(image)
+        values = np.asarray(image.convert("RGB"), np.float32)[..., 2]
+    if deep:
+        values = 256 * values + _low_bytes(path)
+    return values
+
+
+def _is_deep(image: Image.Image) -> bool:
+    tiles = getattr(image, "tile", [])
+    return image.mode[0] in "IF" or (image.format == "PNG" and ";16" in str(tiles[0].args))
+
+
+def _low_bytes(path: Path) -> np.ndarray:
+    """Of a 16-bit colour PNG Pillow keeps the high bytes; told the other byte order, the low."""
+    with open_image(path) as image:
+        tiles = image.tile  # type: ignore[attr-defined]
+        grey = tiles[0].args == "LA;16B"
+        tiles[0] = tiles[0]._replace(args="RGBA" if grey else tiles[0].args.replace("16B", "16L"))
+        return np.asarray(image)[..., 1 if grey else 2]

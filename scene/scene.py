@@ -1,0 +1,76 @@
+"""The original's Scene: a dataset's cameras beside a GaussianModel, for loops of your own."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scene.cameras import Camera
+from scene.gaussian_model import BasicPointCloud, GaussianModel
+from scene.loading import load_scene
+from scene.saved_models import find_iteration, ply_path, write_exposures
+
+
+class Scene:
+    """Starts `gaussians` from the dataset's points, or loads a saved iteration (-1: the latest).
+
+    The cameras' matrices live on `gaussians.device`. `origin` is what was taken off the dataset's
+    coordinates, and `warnings` are printed.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        gaussians: GaussianModel,
+        load_iteration: int | None = None,
+        shuffle: bool = True,
+        resolution_scales: Sequence[float] = (1.0,),
+    ) -> None:
+        self.model_path, self.gaussians = args.model_path, gaussians
+        self.loaded_iter = (
+            find_iteration(self.model_path, load_iteration) if load_iteration else None
+        )
+        trained = Path(self.model_path) if self.loaded_iter else None
+        scenes = {
+            scale: load_scene(args, gaussians.device, trained_model=trained, resolution_scale=scale)
+            for scale in resolution_scales or (1.0,)
+        }
+        self.train_cameras = {scale: scene.train_cameras for scale, scene in scenes.items()}
+        self.test_cameras = {scale: scene.test_cameras for scale, scene in scenes.items()}
+        scene = next(iter(scenes.values()))
+        self.cameras_extent, self.origin, self.warnings = scene.extent, scene.origin, scene.warnings
+        for warning in self.warnings:
+            print(f"Warning: {warning}")
+        if shuffle:
+            _shuffle_alike(self.train_cameras)
+            _shuffle_alike(self.test_cameras)
+        if self.loaded_iter:
+            path = ply_path(self.model_path, self.loaded_iter)
+            gaussians.load_ply(path, bool(getattr(args, "train_test_exp", False)))
+        else:
+            scene.write_inputs(self.model_path)
+            cloud = BasicPointCloud(scene.points, scene.colors, np.zeros_like(scene.points))
+            gaussians.create_from_pcd(cloud, scene.train_cameras, scene.extent)
+
+    def save(self, iteration: int) -> None:
+        self.gaussians.save_ply(ply_path(self.model_path, iteration))
+        if names := list(self.gaussians.exposure_mapping):
+            write_exposures(self.model_path, names, self.gaussians.get_exposure)
+
+    def getTrainCameras(self, scale: float = 1.0) -> list[Camera]:
+        return self.train_cameras[scale]
+
+    def getTestCameras(self, scale: float = 1.0) -> list[Camera]:
+        return self.test_cameras[scale]
+
+
+def _shuffle_alike(by_scale: dict[float, list[Camera]]) -> None:
+    """By Python's global generator, like the original, whose `uid` is the place after shuffling."""
+    order = list(range(len(next(iter(by_scale.values())))))
+    random.shuffle(order)
+    for cameras in by_scale.values():
+        cameras[:] = [cameras[index] for index in order]
+        for uid, camera in enumerate(cameras):
+            camera.uid = uid
