@@ -1,0 +1,42 @@
+"""convert.py's options."""
+
+from dataclasses import dataclass
+
+from arguments.option import option, original
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    source_path: str = original(
+        "", "a folder of photos or videos, a folder with those in input/, or one video", short="s"
+    )
+    output: str = option(
+        "", "folder for the scene (default: that folder, or one named after the video)", short="o"
+    )
+    camera: str = original(
+        "OPENCV", "COLMAP's camera model; OPENCV_FISHEYE suits action cameras", parse=str.upper
+    )
+    matcher: str = option(
+        "auto",
+        "which images are compared: all pairs, neighbours in time, or neighbours by GPS",
+        choices=("auto", "exhaustive", "sequential", "gps"),
+    )
+    mapper: str = option(
+        "incremental",
+        "COLMAP's way to place the cameras; global is made for large captures",
+        choices=("incremental", "global"),
+    )
+    frames: int = option(300, "most frames to take from video", low=3, high=100_000)
+    max_size: int | None = option(
+        None, "shrink images until their longer side is at most this (default: full size)", low=64
+    )
+    threads: int | None = option(
+        None, "threads to use (default: all usable cores)", low=1, high=1024
+    )
+    resize: bool = original(False, "also write images_2, images_4 and images_8")
+    skip_matching: bool = original(False, "only undistort, with the model in distorted/sparse")
+    no_gpu: bool = original(False, "stay on the CPU even if pycolmap was built for CUDA")
+    overwrite: bool = option(False, "replace the images/ and sparse/ of an earlier conversion")
+    train: bool = option(False, "then train; flags that are not listed here go to train.py")
+    colmap_executable: str = original("", "has no effect: pycolmap does COLMAP's work")
+    magick_executable: str = original("", "has no effect: Pillow resizes the images")

@@ -1,0 +1,144 @@
+"""Makes photos fit for COLMAP: upright, 8-bit sRGB, as JPEG or PNG."""
+
+import io
+import math
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageCms, ImageOps
+from tqdm import tqdm
+
+from scene.errors import UserError
+from scene.images.decoding import as_8_bit, open_image
+
+JPEG_QUALITY = 95
+_LOSSLESS = (".png", ".tif", ".tiff")
+
+
+@dataclass(frozen=True)
+class Shot:
+    """An image that is ready for COLMAP."""
+
+    name: str
+    lens: tuple[object, ...]  # shots with equal values share one calibration
+    gps: tuple[float, float] | None = None  # latitude and longitude, in degrees
+
+
+def prepare_photos(
+    photos: Sequence[Path], folder: Path, target: Path, max_size: int | None, threads: int
+) -> list[Shot]:
+    """Writes each readable photo into `target`, and warns of the others."""
+    for photo in photos:
+        if photo.suffix.lower() in (".heic", ".heif") and not find_spec("pillow_heif"):
+            raise UserError(f"{photo} needs a HEIC reader: pip install pillow-heif")
+    names = _unique_names([photo.relative_to(folder) for photo in photos])
+
+    def prepare(photo: Path, name: str) -> Shot | None:
+        try:
+            with open_image(photo) as stored:
+                stored.load()
+                exif = stored.getexif()
+                image = _standard(stored, max_size)
+        except UserError as error:
+            tqdm.write(f"Warning: {error} It is left out.")
+            return None
+        path = target / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if image is stored and Image.registered_extensions()[path.suffix.lower()] == stored.format:
+            _link_or_copy(photo, path)
+        else:
+            save_image(image, path, _camera_tags(exif))
+        return Shot(name, (image.size, *_lens(exif)), _gps(exif))
+
+    with ThreadPoolExecutor(min(threads, 8)) as pool:
+        shots = tqdm(pool.map(prepare, photos, names), "Reading photos", len(names), unit="photo")
+        return [shot for shot in shots if shot]
+
+
+def save_image(image: Image.Image, path: Path, exif: Image.Exif | None = None) -> None:
+    image.info = {}
+    image.save(path, quality=JPEG_QUALITY, subsampling=0, compress_level=1, exif=exif or b"")
+
+
+def fitted_size(width: int, height: int, max_size: int | None) -> tuple[int, int]:
+    scale = min(1, (max_size or math.inf) / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _unique_names(paths: Sequence[Path]) -> list[str]:
+    """COLMAP's lists split at white space, and two formats of one stem must not meet."""
+    names: dict[str, str] = {}
+    for path in paths:
+        suffix = path.suffix
+        if suffix.lower() not in (".jpg", ".jpeg", ".png"):
+            suffix = ".png" if suffix.lower() in _LOSSLESS else ".jpg"
+        stem = re.sub(r"[\s\\\ud800-\udfff]|^#", "_", path.with_suffix("").as_posix())
+        while (stem + suffix).casefold() in names:
+            stem += "_"
+        names[(stem + suffix).casefold()] = stem + suffix
+    return list(names.values())
+
+
+def _standard(image: Image.Image, max_size: int | None) -> Image.Image:
+    """The image itself when it needs no change."""
+    profile = image.info.get("icc_profile")
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode != "RGB":
+        image = as_8_bit(image).convert("RGB")
+    size = fitted_size(*image.size, max_size)
+    if size != image.size:
+        image = image.resize(size, Image.Resampling.LANCZOS)
+    # Phones save Display P3, which looks dull when it is read as sRGB.
+    with suppress(OSError, ImageCms.PyCMSError):
+        space = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
+        if space and "sRGB" not in ImageCms.getProfileDescription(space):
+            image = ImageCms.profileToProfile(image, space, ImageCms.createProfile("sRGB")) or image
+    return image
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _lens(exif: Image.Exif) -> list[str]:
+    tags, details = ExifTags.Base, exif.get_ifd(ExifTags.IFD.Exif)
+    values = [exif.get(tags.Make), exif.get(tags.Model)]
+    values += [details.get(tags.FocalLength), details.get(tags.FocalLengthIn35mmFilm)]
+    return [str(value) for value in values]
+
+
+def _camera_tags(exif: Image.Exif) -> Image.Exif:
+    """What COLMAP's first guess of the focal length needs, and stays true of a resized copy."""
+    tags, details, kept = ExifTags.Base, exif.get_ifd(ExifTags.IFD.Exif), Image.Exif()
+    kept.update({tag: exif[tag] for tag in (tags.Make, tags.Model) if tag in exif})
+    focal = {t: details[t] for t in (tags.FocalLength, tags.FocalLengthIn35mmFilm) if t in details}
+    if focal:
+        kept[ExifTags.IFD.Exif] = focal
+    return kept
+
+
+def _gps(exif: Image.Exif) -> tuple[float, float] | None:
+    tags, gps = ExifTags.GPS, exif.get_ifd(ExifTags.IFD.GPSInfo)
+
+    def degrees(value: int, hemisphere: int) -> float:
+        size = sum(float(part) / 60**index for index, part in enumerate(gps[value]))
+        return -size if gps.get(hemisphere) in ("S", "W") else size
+
+    try:
+        latitude = degrees(tags.GPSLatitude, tags.GPSLatitudeRef)
+        longitude = degrees(tags.GPSLongitude, tags.GPSLongitudeRef)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        return None
+    # Cameras without a fix write zeros, or 0/0.
+    return (latitude, longitude) if 0 < abs(latitude) + abs(longitude) <= 270 else None

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+pytest.importorskip("av")
+
+from capture.hdr import HLG, PQ, tone_map
+from capture.video import extract_frames, pick_count
+from scene.errors import UserError
+from tests.support.clips import write_clip
+
+PATCHES = np.array([[[170, 60, 40], [40, 150, 70]], [[50, 70, 180], [120, 120, 120]]], np.uint8)
+
+
+def blurred(pixels, radius):
+    return np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(radius)))
+
+
+def noise(seed, blur=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)
+    return blurred(pixels.repeat(2, 0).repeat(2, 1), blur)
+
+
+def picked(videos, folder, most=300, max_size=None):
+    return [shot.name for shot in extract_frames(videos, folder / "out", most, max_size, 1)]
+
+
+@pytest.mark.parametrize(("frames", "picks"), [(20, 20), (100, 60), (600, 200), (9000, 300)])
+def test_how_many_frames_are_picked(frames, picks):
+    assert pick_count(frames, 300) == picks
+
+
+def test_the_sharpest_frame_of_each_stretch_is_picked(tmp_path):
+    sharp = [2, 5, 11, 12, 19]
+    clip = write_clip(tmp_path / "a.mp4", [noise(i, 0 if i in sharp else 2) for i in range(20)])
+    assert picked([clip], tmp_path, most=5) == [f"01_{index:06d}.jpg" for index in sharp]
+
+
+def test_a_blurred_stretch_and_standing_still_give_no_frames(tmp_path):
+    views = [noise(seed).repeat(4, 0).repeat(4, 1) // 2 + 64 for seed in range(4)]
+    frames = [views[0], blurred(views[1], 6), blurred(views[2], 0.7), views[2], views[3]]
+    names = picked([write_clip(tmp_path / "a.mkv", frames)], tmp_path)
+    assert names == ["01_000000.jpg", "01_000003.jpg", "01_000004.jpg"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == names
+
+
+def test_clips_share_the_frames_by_length(tmp_path):
+    clips = [write_clip(tmp_path / f"{n}.mp4", map(noise, range(n))) for n in (20, 10)]
+    assert [name[:2] for name in picked(clips, tmp_path, most=6)] == ["01"] * 4 + ["02"] * 2
+
+
+@pytest.mark.parametrize(
+    ("rotation", "transfer"), [(0, None), (-90, None), (180, None), (-90, "hlg"), (90, "pq")]
+)
+def test_frames_come_out_as_a_player_shows_them(tmp_path, rotation, transfer):
+    shown = PATCHES.repeat(48, 0).repeat(32, 1)
+    clip = write_clip(tmp_path / "a.mov", [shown], rotation, transfer)
+    (name,) = picked([clip], tmp_path, max_size=48)
+    result = np.asarray(Image.open(tmp_path / "out" / name), int)
+    assert result.shape == (48, 32, 3)
+    assert np.abs(result[12::24, 8::16] - PATCHES).max() <= 4
+
+
+@pytest.mark.parametrize(("transfer", "white"), [(HLG, 0.75), (PQ, 0.58)])
+def test_hdr_highlights_roll_off_above_white(transfer, white):
+    ramp = np.linspace(0, 65535, 101).astype(np.uint16)[None, :, None].repeat(3, 2)
+    grey = tone_map(ramp, transfer)[0, :, 1].astype(int)
+    assert grey[0] == 0 and (np.diff(grey) >= 0).all()
+    assert 220 <= grey[round(100 * white)] <= 230
+    assert grey[-1] >= 248
+
+
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_an_empty_or_cut_video_is_named(tmp_path, keep):
+    clip = write_clip(tmp_path / "cut.mp4", map(noise, range(5)))
+    clip.write_bytes(clip.read_bytes()[: int(keep * clip.stat().st_size)])
+    with pytest.raises(UserError, match=r"cut\.mp4 is not a readable video"):
+        picked([clip], tmp_path)
