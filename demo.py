@@ -1,0 +1,57 @@
+"""Generate a small scene, then train, render and score it, and set a render beside the truth."""
+
+from pathlib import Path
+
+import metrics
+import render
+import train
+from arguments import DeviceParams
+from arguments.command import CommandParser, command_line, run_command
+from demo_scene.comparison import write_comparison
+from demo_scene.dataset import write_scene
+from diff_gaussian_rasterization.backends import choose
+from scene.errors import UserError
+
+VIEWS = 40
+# Width of the photos, and iterations. The reference back end is too slow for the full demo.
+FULL, BRIEF = (320, 2000), (96, 300)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = CommandParser(description=__doc__)
+    parser.add_argument(
+        "--output", "-o", type=Path, default=Path("output/demo"), help="(default: %(default)s)"
+    )
+    DeviceParams(parser)
+    args = parser.parse_args(argv)
+    choice = choose(args.backend, args.device)
+    width, iterations = BRIEF if choice.backend == "reference" else FULL
+    if choice.backend == "reference":
+        print("On the slow reference back end the demo is smaller and shorter, and looks worse.")
+
+    scene, model = args.output / "still_life", args.output / "model"
+    try:
+        write_scene(scene, VIEWS, width, args.threads)
+    except OSError as error:
+        raise UserError(f"Cannot write {scene}: {error.strerror or error}.") from error
+    devices = ["--backend", choice.backend, "--device", str(choice.device)]
+    devices += ["--threads", str(args.threads)] if args.threads else []
+    recipe = [
+        f"--iterations={iterations}",
+        f"--position_lr_max_steps={iterations}",
+        f"--densify_from_iter={iterations // 10}",
+        f"--densify_until_iter={iterations * 6 // 10}",
+        "--sh_degree=1",
+    ]
+    train.main([f"-s={scene}", f"-m={model}", "--eval", "--disable_viewer", *recipe, *devices])
+    render.main([f"-m={model}", "--skip_train", "--quiet", *devices])
+    metrics.main([f"-m={model}", "--skip_lpips", "--device", str(choice.device)])
+
+    picture = args.output / "comparison.png"
+    write_comparison(model / "test" / f"ours_{iterations}", picture)
+    print(f"\nA held-out view beside the truth: {picture}")
+    print(f"To fly round it in the browser: {command_line('view', model)}")
+
+
+if __name__ == "__main__":
+    run_command(main)
