@@ -1,0 +1,57 @@
+"""Short training runs on the CPU, and what they leave."""
+
+from dataclasses import dataclass, field
+
+from diff_gaussian_rasterization.fused.step import StepSettings
+from scene.saved_models import find_iteration, ply_path
+from training.run import train
+
+QUICK = {"device": "cpu", "data_device": "cpu", "disable_viewer": True, "sh_degree": 1}
+
+# Densifies, resets the opacity and raises the SH degree within 12 iterations.
+BUSY = {
+    "iterations": 12,
+    "densify_from_iter": 2,
+    "densification_interval": 4,
+    "opacity_reset_interval": 9,
+    "sh_degree_interval": 7,
+    "random_background": True,
+    "exposure": True,
+}
+
+
+def quick_train(scene, folder, **flags):
+    return train(source_path=scene, model_path=folder, **{**QUICK, "iterations": 4, **flags})
+
+
+def command_words(**flags):
+    words = []
+    for name, value in flags.items():
+        words += [f"--{name}", *([] if value is True else [str(value)])]
+    return words
+
+
+def ply_bytes(folder, iteration=-1):
+    return ply_path(folder, find_iteration(folder, iteration)).read_bytes()
+
+
+@dataclass
+class ScriptedStrategy:
+    """Calls `actions[iteration](state)` and nothing else."""
+
+    actions: dict = field(default_factory=dict)
+
+    def prepare(self, start):
+        return start
+
+    def expected_count(self):
+        return 0
+
+    def next_event(self, iteration):
+        return min((i for i in self.actions if i > iteration), default=None)
+
+    def step_settings(self, iteration):
+        return StepSettings()
+
+    def act(self, state, iteration, reserve):
+        self.actions[iteration](state)

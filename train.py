@@ -1,0 +1,17 @@
+"""Train 3D Gaussian splats on a scene of posed photos."""
+
+import sys
+
+from arguments.command import run_command
+from arguments.training import parse_flags
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = parse_flags(sys.argv[1:] if argv is None else argv)
+    from training.run import train  # after --help and bad flags, which need none of it
+
+    train(**flags)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""Training: the loop over the fused step, density control, checkpoints and reporting."""

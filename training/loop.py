@@ -1,0 +1,117 @@
+"""The training loop: spans of steps, with the events between them.
+
+Within a span the host only queues work. It waits for the device once, at the span's end. A span
+ends at the next event, or sooner to keep the bar, Ctrl-C and the viewers alive; where it ends has
+no effect on the result.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from arguments.command import command_line
+from diff_gaussian_rasterization.fused.step import MAX_PLAN_STEPS
+from gaussian_renderer import viewers as viewing
+
+from .interrupts import Interrupted, Interrupts
+from .outputs import Outputs
+from .profile import Profiler
+from .progress import Progress
+from .timeline import DENSITY, STEPS, Timeline
+from .trainer import Trainer, TrainingFailed
+
+SPAN_SECONDS = 0.2
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    outputs: Outputs
+    progress: Progress
+    viewers: viewing.Host
+    interrupts: Interrupts
+    timeline: Timeline
+    profiler: Profiler | None
+    _affordable_steps: int = 1
+
+    def run(self) -> None:
+        trainer = self.trainer
+        if trainer.iteration == trainer.schedule.iterations:
+            self.outputs.report_and_save(trainer.iteration - 1)
+        while trainer.iteration < trainer.schedule.iterations:
+            wanted = self.serve_viewers()
+            if self.interrupts.signal:
+                self._stop(self.interrupts.signal)
+            before = trainer.iteration
+            wanted_steps = trainer.schedule.step_of(wanted) if wanted else MAX_PLAN_STEPS
+            self._span(min(self._affordable_steps, wanted_steps))
+            self._events(before)
+
+    def serve_viewers(self) -> int | None:
+        """Returns the most iterations that they would have the next span take."""
+        trainer, held = self.trainer, self.viewers.held_seconds
+        wanted = self.viewers.serve(
+            viewing.Progress(
+                iteration=trainer.iteration,
+                iterations=trainer.schedule.iterations,
+                loss=self.progress.loss,
+                gaussians=trainer.state.count,
+                sh_degree=trainer.sh_degree(trainer.state.step),
+            )
+        )
+        if self.viewers.held_seconds > held:
+            self.timeline.add("held by a viewer", self.viewers.held_seconds - held)
+        return wanted
+
+    def _span(self, most_steps: int) -> None:
+        trainer, schedule, done = self.trainer, self.trainer.schedule, self.trainer.state.step
+        last = min(
+            done + most_steps,
+            trainer.last_alike_step(),
+            schedule.step_of(self.outputs.next_event(trainer.iteration)),
+        )
+        if self.profiler:
+            last = self.profiler.begin_span(last)
+        with self.timeline.part(STEPS):
+            trainer.queue_steps(last - done, self.progress.do_chore)
+            self.progress.catch_up()
+            losses = trainer.stepper.finish()
+        seconds = self.timeline.intervals[-1].seconds
+        if self.profiler:
+            self.profiler.end_span()
+        if trainer.state.step == done:  # the first step overflowed a buffer, which has now grown
+            return
+
+        steps = np.arange(done + 1, trainer.state.step + 1)
+        iterations = np.minimum(steps * schedule.batch_size, schedule.iterations)
+        if not (finite := np.isfinite(losses.total)).all():
+            raise TrainingFailed(
+                f"The loss is not finite at iteration {iterations[finite.argmin()]}. Earlier saves "
+                "are intact. The usual cause is a learning rate that is too high."
+            )
+        self.progress.note(iterations, losses, seconds, trainer.state.count)
+        affordable = SPAN_SECONDS * len(steps) / max(seconds, 1e-9)
+        self._affordable_steps = max(1, min(int(affordable), MAX_PLAN_STEPS))
+
+    def _events(self, after: int) -> None:
+        trainer, outputs = self.trainer, self.outputs
+        outputs.report_and_save(after)
+        due = outputs.due_checkpoints(after)
+        # After the last iteration the model is saved, and only a checkpoint has a use for more.
+        if due or trainer.iteration < trainer.schedule.iterations:
+            with self.timeline.part(DENSITY):
+                trainer.control_density(after)
+                if self.profiler:
+                    self.profiler.wait_for_device()
+        for iteration in due:
+            outputs.checkpoint(iteration)
+        outputs.checkpoint_if_time()
+
+    def _stop(self, signal: int) -> None:
+        self.progress.close()
+        self.outputs.checkpoint(self.trainer.iteration, automatic=True)
+        command = command_line("train", "-m", self.outputs.folder, "--resume")
+        self.outputs.console.alert(
+            f"Stopped after iteration {self.trainer.iteration}. To continue:\n  {command}"
+        )
+        raise Interrupted(128 + signal)

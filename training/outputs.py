@@ -1,0 +1,132 @@
+"""What a run puts out as it goes: reports, saved models and checkpoints."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from arguments.training import TrainOptions
+from diff_gaussian_rasterization.fused.step import Exposure
+from scene.errors import UserError
+from scene.formats.ply import write_gaussians
+from scene.saved_models import ply_path, write_exposures
+
+from .checkpoint import read_checkpoint, write_checkpoint
+from .console import Console
+from .folder import checkpoint_path, checkpoints
+from .report import Reporter, Scores
+from .snapshot import CPU, Snapshot, named_exposures
+from .timeline import Timeline
+from .trainer import Trainer, TrainingFailed
+
+
+class Outputs:
+    def __init__(
+        self,
+        options: TrainOptions,
+        trainer: Trainer,
+        reporter: Reporter,
+        timeline: Timeline,
+        console: Console,
+    ) -> None:
+        self.folder = Path(options.model.model_path)
+        self.console = console
+        self.saved_gaussians = 0
+        self.final_scores: Scores | None = None
+        self._trainer, self._reporter, self._timeline = trainer, reporter, timeline
+        self._names = [camera.image_name for camera in reporter.scene.train_cameras]
+        self._last = options.optimization.iterations
+        self._tests = sorted(set(options.run.test_iterations))
+        self._saves = sorted({*options.run.save_iterations, self._last})
+        self._checkpoints = sorted(set(options.run.checkpoint_iterations))
+        self._checkpoint_seconds = 60 * options.run.checkpoint_minutes
+        self._checkpointed_step, self._checkpointed_at = trainer.state.step, time.monotonic()
+
+    def next_event(self, iteration: int) -> int:
+        return min(i for i in (*self._tests, *self._saves, *self._checkpoints) if i > iteration)
+
+    def report_and_save(self, after: int) -> None:
+        """Whatever has fallen due since that iteration."""
+        tests, is_last = self._due(self._tests, after), self._trainer.iteration == self._last
+        try:
+            if tests or is_last:
+                with self._timeline.part("evaluating"):
+                    self.final_scores = self._reporter.evaluate(tests[-1] if tests else None)
+        finally:  # a test photo that has become unreadable must not cost the model
+            for iteration in self._due(self._saves, after):
+                with self._timeline.part("saving"):
+                    self.save(iteration)
+
+    def due_checkpoints(self, after: int) -> list[int]:
+        return self._due(self._checkpoints, after)
+
+    def save(self, iteration: int) -> Path:
+        self.console.say(f"[ITER {iteration}] Saving Gaussians")
+        state = self._trainer.state
+        gaussians = self._sound(Snapshot(state.raw(CPU), state.sh_degree, iteration)).gaussians
+        exposure = self._trainer.exposure or Exposure(len(self._names), CPU)
+        write_exposures(self.folder, self._names, exposure.values)
+        path = ply_path(self.folder, iteration)
+        write_gaussians(path, gaussians)
+        self.saved_gaussians = len(gaussians.xyz)
+        return path
+
+    def checkpoint(self, iteration: int, automatic: bool = False) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        if automatic and state.step == self._checkpointed_step:
+            return
+        self.console.say(f"[ITER {iteration}] Saving Checkpoint")
+        with self._timeline.part("saving"):
+            snapshot = Snapshot.of_state(
+                state,
+                active_sh_degree=trainer.sh_degree(state.step),
+                iteration=iteration,
+                exposures=named_exposures(trainer.exposure, self._names),
+                batch_size=trainer.schedule.batch_size,
+                automatic=automatic,
+            )
+            write_checkpoint(
+                checkpoint_path(self.folder, iteration),
+                self._sound(snapshot),
+                state.schedule.rates[state.step].tolist(),
+                self._reporter.scene.extent,
+                state.device,
+            )
+            if automatic:
+                self._delete_automatic_checkpoints(before=iteration)
+        self._checkpointed_step, self._checkpointed_at = state.step, time.monotonic()
+
+    def checkpoint_if_time(self) -> None:
+        iteration, waited = self._trainer.iteration, time.monotonic() - self._checkpointed_at
+        if iteration == self._last or not 0 < self._checkpoint_seconds <= waited:
+            return
+        try:
+            self.checkpoint(iteration, automatic=True)
+        except TrainingFailed:
+            raise
+        except UserError as error:  # the PLY is a fifth of the size, and may still fit
+            self.console.warn(f"{error} Training goes on without this automatic checkpoint.")
+            self._checkpointed_at = time.monotonic()
+
+    def _due(self, iterations: list[int], after: int) -> list[int]:
+        reached = self._trainer.iteration
+        return [iteration for iteration in iterations if after < iteration <= reached]
+
+    def _sound(self, snapshot: Snapshot) -> Snapshot:
+        sound, exposure = snapshot.finite(), self._trainer.exposure
+        if sound.count == 0 or (exposure and not exposure.values.isfinite().all()):
+            raise TrainingFailed(
+                f"The model is not finite at iteration {snapshot.iteration}, so it was not saved. "
+                "The usual cause is a learning rate that is too high."
+            )
+        if sound.count < snapshot.count:
+            self.console.warn(
+                f"{snapshot.count - sound.count:,} Gaussians are not finite at iteration "
+                f"{snapshot.iteration}, and are left out of the file."
+            )
+        return sound
+
+    def _delete_automatic_checkpoints(self, before: int) -> None:
+        for iteration, path in checkpoints(self.folder):
+            with suppress(UserError, OSError):
+                if iteration < before and read_checkpoint(path).automatic:
+                    path.unlink()

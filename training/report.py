@@ -1,0 +1,116 @@
+"""Scores and pictures of the model in training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from arguments.training import TrainOptions
+from diff_gaussian_rasterization.fused.factory import make_renderer
+from diff_gaussian_rasterization.fused.frames import Renderer
+from diff_gaussian_rasterization.fused.raw import OPACITY
+from evaluation.scores import l1, psnr, ssim
+from evaluation.views import render_views
+from scene.cameras import Camera
+from scene.loading import LoadedScene
+
+from .console import Console
+from .event_log import EventLog
+from .trainer import Trainer
+
+PICTURED_VIEWS = 5
+SAMPLED_TRAINING_VIEWS = (5, 10, 15, 20, 25)  # places in the first epoch
+
+
+class Scores(NamedTuple):
+    """As metrics.py would find them: on 8-bit images, and PSNR over all channels at once."""
+
+    psnr: float
+    ssim: float
+
+
+@dataclass
+class Reporter:
+    options: TrainOptions
+    backend: str
+    scene: LoadedScene
+    trainer: Trainer
+    log: EventLog
+    console: Console
+    _has_logged_photos: bool = False
+
+    def renderer(self) -> Renderer:
+        state = self.trainer.state
+        return make_renderer(self.backend, state, state.device, self.options.pipeline.antialiasing)
+
+    def evaluate(self, report_as: int | None) -> Scores | None:
+        """Make the report of that iteration, if any. At the run's end, score the test views."""
+        trainer, train_cameras = self.trainer, self.scene.train_cameras
+        is_last = trainer.iteration == trainer.schedule.iterations
+        trainer.stepper.release_scratch()
+        renderer = self.renderer()
+        scores = self._split("test", self.scene.test_cameras, renderer, report_as, is_last)
+        if report_as is not None:
+            epoch = trainer.order.views(0, len(train_cameras))
+            sample = [train_cameras[epoch[place % len(epoch)]] for place in SAMPLED_TRAINING_VIEWS]
+            self._split("train", sample, renderer, report_as, score=False)
+            opacity = trainer.state.current_geometry(OPACITY).sigmoid().cpu().numpy()
+            self.log.histogram(report_as, "scene/opacity_histogram", opacity.ravel())
+            self.log.scalars(report_as, {"total_points": trainer.state.count})
+            self._has_logged_photos = True
+        return scores
+
+    def _split(
+        self,
+        split: str,
+        cameras: Sequence[Camera],
+        renderer: Renderer,
+        report_as: int | None,
+        score: bool,
+    ) -> Scores | None:
+        if not cameras:
+            return None
+        exposures = None
+        if exposure := self.trainer.exposure:
+            names = (camera.image_name for camera in self.scene.train_cameras)
+            exposures = dict(zip(names, exposure.values, strict=True))
+        views = render_views(
+            renderer,
+            cameras,
+            self.trainer.schedule.background,
+            exposures=exposures,
+            right_half=self.options.model.train_test_exp,
+        )
+        rows = []
+        for index, (camera, image, truth) in enumerate(views):
+            row = [l1(image, truth), psnr(image, truth).mean()]
+            image, truth = _levels(image), _levels(truth)
+            rows.append(torch.stack(row + (_scores(image / 255, truth / 255) if score else [])))
+            if report_as is not None and index < PICTURED_VIEWS:
+                self._picture(report_as, f"{split}_view_{camera.image_name}", image, truth)
+        mean_l1, mean_psnr, *scores = torch.stack(rows).cpu().double().mean(dim=0).tolist()
+        if report_as is not None:
+            self.console.say(
+                f"[ITER {report_as}] Evaluating {split}: L1 {mean_l1} PSNR {mean_psnr}"
+            )
+            tag = f"{split}/loss_viewpoint"
+            self.log.scalars(report_as, {f"{tag} - l1_loss": mean_l1, f"{tag} - psnr": mean_psnr})
+        return Scores(*scores) if score else None
+
+    def _picture(self, iteration: int, tag: str, image: Tensor, truth: Tensor) -> None:
+        pictures = {"render": image} | ({} if self._has_logged_photos else {"ground_truth": truth})
+        for name, levels in pictures.items():
+            pixels = levels.permute(1, 2, 0).contiguous().cpu().numpy()
+            self.log.image(iteration, f"{tag}/{name}", pixels)
+
+
+def _levels(image: Tensor) -> Tensor:
+    return (255 * image + 0.5).to(torch.uint8)
+
+
+def _scores(image: Tensor, truth: Tensor) -> list[Tensor]:
+    # Channel by channel, since SSIM's temporaries would otherwise be the run's peak of memory.
+    channels = [ssim(*pair) for pair in zip(image.split(1), truth.split(1), strict=True)]
+    return [psnr(image[None], truth[None]).mean(), torch.stack(channels).mean()]

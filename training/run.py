@@ -1,0 +1,190 @@
+"""One training run, from its options to its summary."""
+
+import os
+import time
+from argparse import Namespace
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from arguments.cfg_args import write_cfg_args
+from arguments.command import command_line
+from arguments.training import TrainOptions, resolve
+from gaussian_renderer.viewers import Subject, open_viewers, require_page
+from scene.errors import UserError
+from scene.saved_models import ply_path
+from scene.system import peak_rss
+
+from . import folder as folders
+from .assembly import Setting, assemble, survey
+from .console import Console
+from .event_log import EventLog
+from .interrupts import Interrupts
+from .loop import Loop
+from .outputs import Outputs
+from .profile import Profiler
+from .progress import Progress
+from .report import Reporter
+from .timeline import DENSITY, STEPS, Timeline
+from .trainer import Trainer
+
+SUMMARY_VERSION = 1
+
+
+def train(**flags: Any) -> dict[str, Any]:
+    """Run train.py with these flags, and return what it writes to run.json ({} for a dry run).
+
+    Raises `UserError` or `BackendError` for what the caller can mend, and `Interrupted`, a
+    `SystemExit`, after Ctrl-C.
+    """
+    began = time.perf_counter()
+    options, is_same_run = _options(flags)
+    console, folder = Console(options.run.quiet), Path(options.model.model_path)
+    summary = folders.read_summary(folder) if options.run.resume else None
+    last = options.optimization.iterations
+    if summary and summary["iterations"] == last and ply_path(folder, last).is_file():
+        console.say(
+            f"The run in {folder} is complete. To train on, raise --iterations above {last}."
+        )
+        return summary
+    if options.viewers.viewer:
+        require_page()
+    setting = survey(options, console)
+    if options.run.dry_run:
+        console.plain(*setting.placement.needs(), "The scene can be trained. Nothing was written.")
+        return {}
+
+    folders.claim(folder)
+    console.say(f"Output folder: {options.model.model_path}")
+    if setting.choice.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(setting.choice.device)
+    with ExitStack() as stack:
+        trainer = assemble(setting, console, stack)
+        _open_folder(setting, trainer.iteration, is_same_run, console)
+        loop = _make_loop(setting, trainer, console, stack)
+        with closing(loop.progress):
+            loop.run()
+        summary = _summary(setting, loop, began)
+        if loop.profiler:
+            summary["stage_milliseconds"] = loop.profiler.stage_milliseconds()
+        folders.write_json(folder / folders.SUMMARY_FILE, summary)
+        if loop.profiler:
+            loop.profiler.write_trace(folder / folders.TRACE_FILE)
+            Console().plain(*loop.profiler.table(), f"Trace: {folder / folders.TRACE_FILE}")
+        _say_goodbye(summary, folder, console)
+        loop.serve_viewers()
+    return summary
+
+
+def _options(flags: dict[str, Any]) -> tuple[TrainOptions, bool]:
+    """With whether they continue the run whose options the model folder holds."""
+    if flags.get("resume") and not flags.get("model_path"):
+        raise UserError("--resume needs the folder of the run: name it with --model_path (-m).")
+    model_path = os.path.expanduser(flags.get("model_path") or folders.new_folder_name())
+    stored = folders.read_options(Path(model_path)) if flags.get("resume") else None
+    options = resolve(flags | {"model_path": model_path}, stored)
+    if not options.model.source_path:
+        lacking = (
+            f"{model_path} holds no run to resume" if options.run.resume else "No scene was given"
+        )
+        raise UserError(f"{lacking}: name the scene's folder with --source_path (-s).")
+    return options, stored is not None
+
+
+def _open_folder(setting: Setting, iteration: int, is_same_run: bool, console: Console) -> None:
+    """Set an earlier run's results aside, then write what describes this run."""
+    options, start = setting.options, setting.options.run.start_checkpoint
+    folder, values = Path(options.model.model_path), options.stored_values()
+    home = folder.resolve()
+    continues = options.run.resume or (start and Path(start).resolve().parent == home)
+    after = iteration if continues and iteration else -1
+    if not is_same_run and (aside := folders.set_aside(folder, after)):
+        console.warn(f"{folder} holds the results of an earlier run. They are now in {aside}.")
+        for name in ("start_checkpoint", "init_ply"):
+            if values[name] and not os.path.exists(values[name]):  # it has moved with the rest
+                values[name] = str(aside.resolve() / Path(values[name]).resolve().relative_to(home))
+    folders.write_options(folder, values)
+    write_cfg_args(folder, Namespace(**options.values() | {"data_device": setting.placement.name}))
+    setting.scene.write_inputs(folder)
+
+
+def _make_loop(setting: Setting, trainer: Trainer, console: Console, stack: ExitStack) -> Loop:
+    options, device, timeline = setting.options, setting.choice.device, Timeline()
+    log = EventLog(Path(options.model.model_path), trainer.iteration + 1, console.warn)
+    stack.callback(log.close)
+    reporter = Reporter(options, setting.choice.backend, setting.scene, trainer, log, console)
+    outputs = Outputs(options, trainer, reporter, timeline, console)
+    interrupts = stack.enter_context(Interrupts())
+    subject = Subject(
+        renderer=reporter.renderer,
+        device=device,
+        sh_degree=options.model.sh_degree,
+        background=trainer.schedule.background,
+        cameras=setting.scene.train_cameras,
+        source_path=options.model.source_path,
+        save=lambda: outputs.save(trainer.iteration),
+        stopping=lambda: interrupts.signal is not None,
+    )
+    ports = options.viewers
+    viewers = stack.enter_context(
+        open_viewers(
+            subject,
+            ports.ip,
+            page_port=ports.viewer_port if ports.viewer else None,
+            sibr_port=None if ports.disable_viewer else ports.port,
+            log=console.say,
+        )
+    )
+    profiler = (
+        stack.enter_context(closing(Profiler(trainer, timeline))) if options.run.profile else None
+    )
+    progress = Progress(trainer.iteration, trainer.schedule.iterations, log, trainer.images, device)
+    return Loop(trainer, outputs, progress, viewers, interrupts, timeline, profiler)
+
+
+def _summary(setting: Setting, loop: Loop, began: float) -> dict[str, Any]:
+    options, device, images = setting.options, setting.choice.device, loop.trainer.images
+    scores, totals, now = loop.outputs.final_scores, loop.timeline.totals(), time.perf_counter()
+    first_step = next((part.start for part in loop.timeline.intervals if part.name == STEPS), now)
+    process_seconds = time.time() - psutil.Process().create_time()
+    return {
+        "version": SUMMARY_VERSION,
+        "backend": setting.choice.backend,
+        "device": str(device),
+        "data_device": images.name,
+        "world_size": 1,
+        "preset": options.run.preset,
+        "batch_size": options.optimization.batch_size,
+        "iterations": options.optimization.iterations,
+        "train_views": len(setting.scene.train_cameras),
+        "test_views": len(setting.scene.test_cameras),
+        "gaussians": loop.outputs.saved_gaussians,
+        "loop_seconds": loop.timeline.loop_seconds(),
+        "density_seconds": totals[DENSITY],
+        "image_wait_seconds": images.wait_seconds,
+        "first_step_seconds": process_seconds - (now - first_step),
+        "wall_seconds": now - began,
+        "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
+        "image_gpu_bytes": images.device_bytes if device.type == "cuda" else 0,
+        "peak_rss_bytes": peak_rss(),
+        "test_psnr": scores.psnr if scores else None,
+        "test_ssim": scores.ssim if scores else None,
+    }
+
+
+def _say_goodbye(summary: dict[str, Any], folder: Path, console: Console) -> None:
+    console.say("Training complete.")
+    result = f"{summary['gaussians']:,} Gaussians in {summary['loop_seconds']:.1f} s. "
+    if summary["test_psnr"] is None:
+        result += "No views were held out, so there is no test score: --eval holds some out."
+        scripts = ["render"]
+    else:
+        result += (
+            f"Test PSNR {summary['test_psnr']:.2f} dB and SSIM {summary['test_ssim']:.4f}, "
+            f"on {summary['test_views']} views."
+        )
+        scripts = ["render", "metrics"]
+    console.plain(result, "Next:", *(f"  {command_line(name, '-m', folder)}" for name in scripts))

@@ -1,0 +1,93 @@
+"""The Gaussians in training, and how a span of steps moves them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from diff_gaussian_rasterization.fused.state import GaussianState
+from diff_gaussian_rasterization.fused.step import Exposure, Stepper, StepPlan
+from scene.errors import UserError
+from scene.images.order import Order
+from scene.images.training import TrainingImages
+
+from .density.strategy import Reserve, Strategy
+from .schedule import Schedule
+
+# Steps to queue before the host turns to anything else.
+_HEAD_START = 2
+
+
+class TrainingFailed(UserError):
+    """The options and the scene have led to a model that cannot be trained further."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    stepper: Stepper
+    strategy: Strategy
+    reserve: Reserve
+    schedule: Schedule
+    order: Order
+    images: TrainingImages
+    exposure: Exposure | None
+    sh_head_start: int  # the active SH degree, less the number of times it has been due to rise
+
+    @property
+    def state(self) -> GaussianState:
+        return self.stepper.state
+
+    @property
+    def iteration(self) -> int:
+        """The last one done."""
+        return self.schedule.iteration_of(self.state.step)
+
+    def sh_degree(self, step: int) -> int:
+        return min(self.sh_head_start + self.schedule.sh_raises(step), self.state.sh_degree)
+
+    def last_alike_step(self) -> int:
+        """The last step that shares the next one's SH degree and strategy settings."""
+        schedule, step = self.schedule, self.state.step + 1
+        last = schedule.steps
+        if self.sh_degree(step) < self.state.sh_degree:
+            last = min(last, schedule.last_step_before_sh_raise(step))
+        event = self.strategy.next_event(self.iteration)
+        return last if event is None else min(last, schedule.step_of(event))
+
+    def queue_steps(self, steps: int, chore: Callable[[], None]) -> None:
+        """Queue steps, with a small `chore` after each. `stepper.finish` must follow."""
+        stepper, images, batch = self.stepper, self.images, self.schedule.batch_size
+        position = self.state.step * batch
+        images.seek(position)
+        stepper.begin(self._plan(steps))
+        for index in range(steps):
+            images.acquire(position, batch)
+            stepper.step()
+            images.release(position, batch)
+            position += batch
+            if index >= _HEAD_START:
+                chore()
+
+    def control_density(self, after: int) -> None:
+        """Let the strategy act on each of its events that has come since that iteration."""
+        event = self.strategy.next_event(after)
+        while event is not None and event <= self.iteration:
+            self.strategy.act(self.state, event, self.reserve)
+            if self.state.count == 0:
+                raise TrainingFailed(
+                    f"Pruning removed every Gaussian at iteration {event}. Check that the poses "
+                    "fit the photos, that the background is right (-w), and the learning rates."
+                )
+            event = self.strategy.next_event(event)
+
+    def _plan(self, steps: int) -> StepPlan:
+        schedule, done = self.schedule, self.state.step
+        first, count = done * schedule.batch_size, steps * schedule.batch_size
+        return StepPlan(
+            views=self.order.views(first, count).reshape(steps, -1),
+            targets=self.images.pool,
+            target_offsets=self.images.offsets(first, count).reshape(steps, -1),
+            backgrounds=schedule.backgrounds(done, steps),
+            depth_weights=schedule.depth_weights[done : done + steps],
+            exposure_rates=schedule.exposure_rates[done : done + steps],
+            sh_degree=self.sh_degree(done + 1),
+            settings=self.strategy.step_settings(self.iteration),
+        )
