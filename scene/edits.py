@@ -11,6 +11,7 @@ from scene.formats.packing import Columns, opacity, pieces
 from scene.viewpoints import quaternion_of
 
 PLY_UP = np.array([0.0, -1.0, 0.0])  # what viewers take for up in a PLY
+_BOX_SAMPLES = 100_000
 
 
 def rotate(raw: RawGaussians, rotation: np.ndarray) -> None:
@@ -34,6 +35,12 @@ def upright_rotation(up: np.ndarray) -> np.ndarray:
         return np.eye(3) - 2 * np.outer(normal, normal) / (normal @ normal)
 
     return mirror(PLY_UP) @ mirror(halfway)
+
+
+def usual_box(raw: RawGaussians) -> np.ndarray:
+    """Minima and maxima [2, 3] of the centres, without the outer twentieth at each side."""
+    sample = Columns.of(raw).position[:: len(raw.xyz) // _BOX_SAMPLES + 1]
+    return np.quantile(sample.astype(np.float64), [0.05, 0.95], axis=0)
 
 
 def crop(raw: RawGaussians, low: Sequence[float], high: Sequence[float]) -> RawGaussians:

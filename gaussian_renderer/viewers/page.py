@@ -34,6 +34,8 @@ class Page:
         server.on_client_disconnect(self._depart)
         threading.Thread(target=self._show_progress, name="viewer panel", daemon=True).start()
         host.addresses["page"] = (ip, server.get_port())
+        if port not in (0, server.get_port()):
+            host.log(f"Warning: port {port} is taken, so the viewer uses {server.get_port()}.")
         name = "localhost" if ip in ("", "0.0.0.0", "::") else f"[{ip}]" if ":" in ip else ip
         host.log(f"Viewer: http://{name}:{server.get_port()}")
 

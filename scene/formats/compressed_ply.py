@@ -90,8 +90,14 @@ def write_compressed_ply(path: Path, raw: RawGaussians) -> None:
         bounds = np.hstack([position_bounds, scale_bounds, color_bounds])
         return bounds.astype("<f4").tobytes(), np.stack(words, axis=1).astype("<u4").tobytes()
 
+    # Zero lies halfway between two bytes. Untrained bands would tint the whole scene if they all
+    # rounded the same way, so ties are broken at random.
+    shape = (min(count, packing.PIECE_ROWS), *columns.higher_sh.shape[1:])
+    zero = np.random.default_rng(0).choice(np.float32([127.499, 127.501]), shape)
+
     def encode_sh(rows: slice) -> bytes:
-        stored = to_bytes(columns.higher_sh[order[rows]] * (256 / _SH_RANGE) + 127.5)
+        values = columns.higher_sh[order[rows]]
+        stored = to_bytes(values * (256 / _SH_RANGE) + zero[: len(values)])
         return stored.transpose(0, 2, 1).tobytes()
 
     sh_names = _sh_names(3 * columns.higher_sh.shape[1])

@@ -180,8 +180,8 @@ def _fraction_bits(path: Path, columns: Columns) -> int:
 
 def _deflated(plain: bytes) -> tuple[bytes, bytes]:
     """Blocks that end on a byte can be made by separate threads and joined into one stream."""
-    # Quantised values seldom repeat as strings, so a search for matches only costs time.
-    packer = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    # Quantised values seldom repeat as strings, so only runs are looked for.
+    packer = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_RLE)
     return plain, packer.compress(plain) + packer.flush(zlib.Z_SYNC_FLUSH)
 
 

@@ -1,5 +1,6 @@
 import gzip
 import struct
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tests.support.splats import random_gaussians
 def version_4(plain, count, widths):
     """The content of a version 3 file in version 4's container."""
     ends = 16 + count * np.cumsum([0, *widths])
-    arrays = [plain[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+    arrays = [plain[start:end] for start, end in pairwise(ends)]
     packed = [zstandard.compress(array) for array in arrays]
     header = b"NGSP" + struct.pack("<I", 4) + plain[8:15] + struct.pack("<BI12x", len(widths), 32)
     table = b"".join(struct.pack("<QQ", len(p), len(a)) for p, a in zip(packed, arrays))
@@ -123,7 +124,7 @@ def test_names_that_are_no_splat_file(samples, tmp_path):
     refused(tmp_path / "a.sog", b"", r"must end in .*\.spz")
     refused(tmp_path / "a.splat", samples[1]["a.ply"][:320], "rename")
     for ending in FORMATS:
-        with pytest.raises(UserError, match="Cannot read .*absent"):
+        with pytest.raises(UserError, match=r"Cannot read .*absent"):
             load_splats(tmp_path / f"absent{ending}")
 
 

@@ -59,7 +59,9 @@ def test_splat_transform_reads_what_we_write(tmp_path, monkeypatch, convert, end
     save_splats(tmp_path / f"ours{ending}", source)
     read = convert(tmp_path / f"ours{ending}")
     assert read.sh_degree == (0 if ending == ".splat" else 3)
-    assert_within(read, matched(read, source), STEPS[ending])
+    # It takes 127.5 for a .splat's zero rotation byte, not 128, which adds half a step.
+    offset = {"turn": 2 * STEPS[ending]["turn"]} if ending == ".splat" else {}
+    assert_within(read, matched(read, source), STEPS[ending] | offset)
 
 
 @pytest.mark.parametrize("ending", [".spz", ".compressed.ply"])
@@ -161,3 +163,10 @@ def test_a_far_outlier_does_not_coarsen_a_compressed_ply(tmp_path):
 def test_a_compressed_ply_is_known_by_its_content(tmp_path):
     save_splats(tmp_path / "a.compressed.ply", random_gaussians(5))
     assert len(load_splats((tmp_path / "a.compressed.ply").rename(tmp_path / "B.PLY")).xyz) == 5
+
+
+def test_untrained_bands_do_not_tint_a_compressed_ply(tmp_path):
+    source = random_gaussians(2000)
+    source.features_rest.zero_()
+    save_splats(tmp_path / "a.compressed.ply", source)
+    assert load_splats(tmp_path / "a.compressed.ply").features_rest.mean(dim=0).abs().max() < 0.002

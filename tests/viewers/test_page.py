@@ -1,0 +1,179 @@
+import os
+import shutil
+import socket
+import sys
+from argparse import Namespace
+from contextlib import closing
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gaussian_renderer.pictures import color_picture, depth_picture
+from scene import viewpoints
+from scene.errors import UserError
+from scene.loading import load_scene
+from tests.support.scenes import write_scene
+from tests.support.viewer_clients import LOOPBACK, PageClient, wait_until
+
+pytest.importorskip("viser")
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
+NAME = "<img src=x onerror=alert(1)> **a** {b} 여우.png"
+
+
+@pytest.fixture(scope="module")
+def cameras(tmp_path_factory):
+    folder = write_scene(tmp_path_factory.mktemp("scene"), views=8)
+    cameras = load_scene(Namespace(source_path=folder), "cpu").train_cameras
+    cameras[0].image_name = NAME
+    return cameras
+
+
+@pytest.fixture
+def run(start_run, cameras):
+    return start_run(cameras, {"page_port": 0})
+
+
+@pytest.fixture
+def up(cameras):
+    return viewpoints.layout_of([camera.view for camera in cameras]).up
+
+
+@pytest.fixture
+def client(run, stack, up):
+    client = stack.enter_context(closing(PageClient(run.port("page"))))
+    client.look(up)
+    return client
+
+
+def seen_from(run, camera, size, depth=False):
+    """What a window of that size should show at a camera."""
+    view = viewpoints.with_lens(camera.view, *size, viewpoints.fov_y_of(camera.view))
+    frame = run.renderer.render(view, run.subject.background, depth_and_alpha=depth)
+    return (depth_picture if depth else color_picture)(frame).numpy().astype(int)
+
+
+def alike(picture, expected):
+    return picture.shape == expected.shape and np.abs(picture - expected).mean() < 4
+
+
+def test_views_follow_the_controls(run, client, cameras, up):
+    def shows(expected):
+        client.until(lambda: client.jpeg and alike(client.picture(), expected))
+
+    client.set("Pause")
+    shows(seen_from(run, cameras[0], client.size))
+    assert client.value("Image") == NAME and len(client.frusta) == 8
+    client.set("Show", "Depth")
+    shows(seen_from(run, cameras[0], client.size, depth=True))
+
+    client.set("Show", "Colour")
+    client.camera.clear()
+    client.set("Camera", 3)
+    client.until(lambda: {"position", "look_at"} <= set(client.camera))
+    shows(seen_from(run, cameras[3], client.size))
+    assert not alike(*(seen_from(run, cameras[index], client.size) for index in (0, 3)))
+
+    client.set("Motion", "Fly")
+    ends = ("look_at", "position")
+    client.until(lambda: np.linalg.norm(np.subtract(*map(client.camera.get, ends))) < 0.05)
+
+    client.set("Beside photo", True)
+    photo = np.asarray(Image.open(cameras[3].source.path).resize((60, 45)))
+    client.until(lambda: np.abs(client.picture()[27:72, 62:122] - photo).mean() < 8)
+    render = run.renderer.render(viewpoints.resized(cameras[3].view, 60, 45), (0, 0, 1))
+    assert np.abs(client.picture()[27:72, :60] - color_picture(render).numpy()).mean() < 10
+
+
+def test_progress_pause_and_save(run, client):
+    client.until(lambda: client.value("Loss") == "0.12500" and client.value("Gaussians") == "1,234")
+    client.set("Pause")
+    client.until(lambda: client.controls["Pause"]["label"] == "Resume")
+    assert not run.advances(0.2)
+    client.set("Save")
+    client.until(lambda: client.value("Saved") == f"iteration_{run.iteration}")
+    assert run.saves == [(run.iteration, run.thread)]
+    client.set("Pause")
+    assert run.advances()
+    client.close()
+    wait_until(lambda: not run.host._clients)
+
+
+def test_failures_are_shown_and_the_run_goes_on(start_run, cameras, up):
+    def fail():
+        raise UserError("No space left")
+
+    run = start_run(cameras, {"page_port": 0}, save=fail, renderer=fail)
+    with closing(PageClient(run.port("page"))) as client:
+        client.look(up)
+        client.set("Save")
+        client.until(lambda: client.value("Saved") == "Failed: No space left")
+        client.until(lambda: client.value("Error") == "No space left")
+    assert run.advances()
+
+
+def test_a_taken_port_moves_to_a_later_one(start_run, cameras):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        port = taken.getsockname()[1]
+        run = start_run(cameras, {"page_port": port})
+    assert run.host.addresses["page"][0] == LOOPBACK and port < run.port("page") < port + 100
+    assert run.lines[-1] == f"Viewer: http://{LOOPBACK}:{run.port('page')}"
+
+
+def test_what_prevents_the_page_is_named(start_run, cameras, monkeypatch):
+    with pytest.raises(UserError, match=r"cannot listen on 127\.0\.0\.1:70000"):
+        start_run(cameras, {"page_port": 70000})
+    monkeypatch.setitem(sys.modules, "viser", None)
+    with pytest.raises(UserError, match="pip install viser"):
+        start_run(cameras, {"page_port": 0})
+
+
+@pytest.fixture
+def browser_page():
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if not program:
+        pytest.skip("chromium is not on PATH, and CHROMIUM does not name it")
+    flags = ["--enable-unsafe-swiftshader", "--disable-quic", "--disable-background-networking"]
+    with (
+        playwright.sync_playwright() as driver,
+        driver.chromium.launch(executable_path=program, args=flags) as browser,
+    ):
+        page = browser.new_page(viewport={"width": 900, "height": 400})
+        page.set_default_timeout(120_000)
+        yield page
+
+
+def test_in_a_browser(run, cameras, browser_page, tmp_path):
+    page, alarms = browser_page, []
+    page.on("dialog", lambda dialog: (alarms.append(dialog.message), dialog.dismiss()))
+    page.on("pageerror", lambda error: alarms.append(str(error)))
+
+    def shows(camera):
+        page.screenshot(path=tmp_path / "page.png")
+        left = np.s_[:, :560]  # clear of the panel
+        shot = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
+        return alike(shot[left], seen_from(run, camera, (900, 400))[left])
+
+    page.goto(f"http://{LOOPBACK}:{run.port('page')}")
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_role("button", name="Resume").wait_for()
+    assert not run.advances(0.2)
+    wait_until(lambda: shows(cameras[0]), 120)
+    image_name = page.get_by_label("Image", exact=True)
+    assert image_name.input_value() == NAME
+
+    # Click the frustum that is nearest to the middle of the window.
+    first = viewpoints.with_lens(cameras[0].view, 900, 400, viewpoints.fov_y_of(cameras[0].view))
+    points = [first.world_to_camera @ [*camera.view.position, 1] for camera in cameras[1:]]
+    pixels = [first.fx * point[:2] / point[2] for point in points]
+    nearest = int(np.argmin([np.hypot(*pixel) for pixel in pixels]))
+    chosen = cameras[1 + nearest]
+    x, y, z = (
+        points[nearest] + first.world_to_camera[:, :3] @ chosen.view.world_to_camera[2, :3] / 20
+    )
+    page.mouse.click(450 + first.fx * x / z, 200 + first.fy * y / z)
+    wait_until(lambda: image_name.input_value() == chosen.image_name, 120)
+    wait_until(lambda: shows(chosen), 120)
+    assert alarms == []
