@@ -2,7 +2,7 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ class ParamGroup:
                 values[name] = value
         return GroupParams(**values)
 
-    def _options(self) -> dict[str, Option]:
+    def _options(self) -> Mapping[str, Option]:
         return options_of(self.declared) if self.declared else {}
 
     def _adopt(self, extended: bool) -> None:

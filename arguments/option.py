@@ -3,8 +3,10 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
@@ -76,7 +78,8 @@ class Option:
         fits = isinstance(value, self.kind) and isinstance(value, bool) == (self.kind is bool)
         if fits and self.kind in (int, float):
             low = -math.inf if self.low is None else self.low
-            fits = low <= value <= (2**63 - 1 if self.high is None else self.high)
+            largest = 2**63 - 1 if self.kind is int else sys.float_info.max
+            fits = low <= value <= (largest if self.high is None else self.high)
         if not fits or (self.choices and value not in self.choices):
             raise ValueError(f"must be {self._allowed()}, not {value!r}")
         if self.kind is str and "\0" in value:
@@ -117,10 +120,10 @@ def original(default: T, help: str, **details: Any) -> T:
     return option(default, help, in_original=True, **details)
 
 
-def options_of(*groups: Any) -> dict[str, Option]:
+@cache
+def options_of(group: Any) -> Mapping[str, Option]:
     return {
         member.name: Option(member.name, member.type, member.default, **member.metadata)
-        for group in groups
         for member in fields(group)
     }
 

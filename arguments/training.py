@@ -30,7 +30,7 @@ _GROUPS = {
     "Rendering": PipelineOptions,
     "Viewers": ViewerOptions,
 }
-OPTIONS = options_of(*_GROUPS.values())
+OPTIONS = {name: member for group in _GROUPS.values() for name, member in options_of(group).items()}
 
 _WITHOUT_EFFECT = {
     "position_lr_delay_mult": "the original ignores it too",

@@ -58,9 +58,10 @@ class Snapshot:
         )
 
     def finite(self) -> "Snapshot":
-        """Without the Gaussians that hold a NaN or an infinity."""
+        """Without the Gaussians that hold a NaN or an infinity, or whose size is infinite."""
         # A sum is much the quicker test, and is finite only if all its terms are.
-        doubtful = [values for values in self.gaussians if not values.sum().isfinite()]
+        arrays = (*self.gaussians, self.gaussians.scaling.exp())
+        doubtful = [values for values in arrays if not values.sum().isfinite()]
         if not doubtful:
             return self
         sound = [values.isfinite().flatten(1).all(dim=1) for values in doubtful]
