@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scene.errors import UserError
 from scene.files import atomic_write
+from scene.readers.json_text import json_array, read_json
 
 EXPOSURE_FILE = "exposure.json"
 
@@ -51,18 +52,8 @@ def write_exposures(model_path: str | Path, names: Sequence[str], values: Tensor
 
 def read_exposures(path: str | Path) -> dict[str, Tensor]:
     """An exposure.json, as a [3, 4] tensor on the CPU for each image name."""
-    from scene.readers.json_text import read_json
-
     stored = read_json(Path(path))
     if not isinstance(stored, dict):
         raise UserError(f"{path} must hold a 3 x 4 matrix for each image name.")
-    exposures = {}
-    for name, rows in stored.items():
-        try:
-            matrix = torch.tensor(rows, dtype=torch.float32, device="cpu")
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            matrix = None
-        if matrix is None or matrix.shape != (3, 4) or not matrix.isfinite().all():
-            raise UserError(f"{path}: the entry {name!r} is not a 3 x 4 matrix of finite numbers.")
-        exposures[name] = matrix
-    return exposures
+    matrices = {name: json_array(str(path), name, rows, (3, 4)) for name, rows in stored.items()}
+    return {name: torch.from_numpy(matrix).float() for name, matrix in matrices.items()}

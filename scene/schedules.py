@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+HIGHER_SH_SLOWDOWN = 20  # the higher SH bands learn at --feature_lr over this
+
 
 def get_expon_lr_func(
     lr_init: float,

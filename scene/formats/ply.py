@@ -12,12 +12,14 @@ from typing import Any, BinaryIO
 import numpy as np
 import plyfile
 import torch
-from diff_gaussian_rasterization.fused.raw import RawGaussians
-from diff_gaussian_rasterization.sh import MAX_SH_DEGREE, sh_to_rgb
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from diff_gaussian_rasterization.fused.raw import RawGaussians
+from diff_gaussian_rasterization.sh import MAX_SH_DEGREE, sh_to_rgb
 from scene.errors import UserError
 from scene.files import atomic_write
+from scene.images.options import format_size
+from scene.system import available_ram
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_GAUSSIANS = 1_000_000_000
@@ -178,10 +180,13 @@ def _columns(
     path: str | Path, rows: np.ndarray, groups: Sequence[list[str]], dtype: type
 ) -> list[np.ndarray]:
     """For each group of field names, an array [N, len(group)]."""
-    try:
-        arrays: list[np.ndarray] = [np.empty((len(rows), len(names)), dtype) for names in groups]
-    except MemoryError:
-        raise UserError(f"The {len(rows):,} rows of {path} do not fit in memory.") from None
+    needed = len(rows) * sum(map(len, groups)) * np.dtype(dtype).itemsize
+    if needed > (available := available_ram()):
+        raise UserError(
+            f"The {len(rows):,} rows of {path} need {format_size(needed)} of RAM, and "
+            f"{format_size(available)} is available."
+        )
+    arrays: list[np.ndarray] = [np.empty((len(rows), len(names)), dtype) for names in groups]
     present = _names(rows)
     places = [[present.index(name) for name in names] for names in groups]
     numbers = np.asarray(rows)

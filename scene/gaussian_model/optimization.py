@@ -10,9 +10,7 @@ from diff_gaussian_rasterization import SparseGaussianAdam
 from diff_gaussian_rasterization.fused.adam import AdamSettings
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from scene.gaussian_model.parameters import ATTRIBUTES, GaussianParameters
-from scene.schedules import get_expon_lr_func
-
-HIGHER_SH_SLOWDOWN = 20
+from scene.schedules import HIGHER_SH_SLOWDOWN, get_expon_lr_func
 
 _OPTIMIZERS = {"default": torch.optim.Adam, "sparse_adam": SparseGaussianAdam}
 

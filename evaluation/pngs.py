@@ -1,0 +1,74 @@
+"""PNG files, written and read by threads so that the device need not wait for them."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from scene.errors import UserError
+from scene.files import atomic_write
+from scene.system import usable_cores
+
+_MOST_THREADS = 16
+_COMPRESSION = 1  # several times faster than zlib's default, and little larger on photos
+
+
+class WritePng(Protocol):
+    def __call__(self, path: Path, pixels: np.ndarray) -> None:
+        """uint8 [H, W, 3] or uint16 [H, W], which must not change afterwards."""
+
+
+@contextmanager
+def png_writer() -> Iterator[WritePng]:
+    """All files are written when the block ends. A failed write raises at a later call."""
+    threads = min(usable_cores(), _MOST_THREADS)
+    pending: deque[Future[None]] = deque()
+
+    def write(path: Path, pixels: np.ndarray) -> None:
+        if len(pending) >= 2 * threads:
+            pending.popleft().result()
+        pending.append(pool.submit(_write, path, pixels))
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="png") as pool:
+        yield write
+        for future in pending:
+            future.result()
+
+
+def read_pairs(pairs: list[tuple[Path, Path]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each pair as uint8 [H, W, 3], in order, with a few more being decoded meanwhile."""
+    threads = min(usable_cores(), _MOST_THREADS // 2)
+    pending: deque[Future[tuple[np.ndarray, np.ndarray]]] = deque()
+    with ThreadPoolExecutor(threads, thread_name_prefix="png") as pool:
+        for pair in pairs:
+            pending.append(pool.submit(_read_pair, *pair))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _write(path: Path, pixels: np.ndarray) -> None:
+    with atomic_write(path) as file:
+        Image.fromarray(pixels).save(file, "PNG", compress_level=_COMPRESSION)
+
+
+def _read_pair(first: Path, second: Path) -> tuple[np.ndarray, np.ndarray]:
+    pair = _read(first), _read(second)
+    if pair[0].shape != pair[1].shape:
+        sizes = [f"{pixels.shape[1]}x{pixels.shape[0]}" for pixels in pair]
+        raise UserError(f"{first} is {sizes[0]} pixels, but {second} is {sizes[1]}.")
+    return pair
+
+
+def _read(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            return np.array(image.convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None

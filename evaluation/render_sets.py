@@ -1,0 +1,143 @@
+"""What render.py does: a saved model's training and test views as PNG files, or a video."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from arguments.cfg_args import read_cfg_args
+from arguments.command import command_line
+from diff_gaussian_rasterization.backends import Choice, choose
+from diff_gaussian_rasterization.fused.factory import make_renderer
+from diff_gaussian_rasterization.fused.frames import Frame, Renderer
+from evaluation.pngs import png_writer
+from evaluation.views import Comparison, compare_views
+from gaussian_renderer.pictures import color_picture, depth_picture
+from gaussian_renderer.pipeline import PYTORCH_PATH_FLAGS, PipelineRenderer
+from gaussian_renderer.video import VideoOptions, render_video
+from scene.errors import UserError
+from scene.files import atomic_write
+from scene.formats.ply import read_gaussians
+from scene.gaussian_model import GaussianModel
+from scene.loading import LoadedScene, load_scene
+from scene.saved_models import EXPOSURE_FILE, find_iteration, ply_path, read_exposures
+
+NO_TEST_VIEWS = "No views were held out: train with --eval to have views to score."
+
+_FOLDERS = ("renders", "gt", "depth", "inverse_depth")
+_DEPTH_LEVELS = 1 << 16
+
+
+def render_model(args: Namespace) -> None:
+    """`args` are render.py's flags, merged with the model's cfg_args."""
+    log: Callable[[str], None] = (lambda _: None) if args.quiet else print
+    video = VideoOptions.from_args(args) if args.video else None
+    if args.skip_train and args.skip_test and not video:
+        raise UserError("--skip_train and --skip_test together leave nothing to render.")
+    model_path = Path(args.model_path)
+    iteration = find_iteration(model_path, args.iteration)
+    choice = choose(args.backend, args.device)
+    for line in [*choice.describe(), f"Rendering {model_path} at iteration {iteration}"]:
+        log(line)
+    scene = _load_scene(args, choice.device)
+    if args.skip_train and not scene.test_cameras and not video:
+        raise UserError(NO_TEST_VIEWS)
+    renderer = _load_renderer(ply_path(model_path, iteration), args, choice)
+    background = [float(args.white_background)] * 3
+    if video:
+        views = [camera.view for camera in scene.train_cameras]
+        render_video(
+            renderer, views, background, video, origin=scene.origin, depth=args.depth, log=log
+        )
+        return
+
+    exposures = _load_exposures(model_path) if args.train_test_exp or args.exposure else None
+    for split, cameras in {"train": scene.train_cameras, "test": scene.test_cameras}.items():
+        if cameras and not getattr(args, f"skip_{split}"):
+            folder = model_path / split / f"ours_{iteration}"
+            comparisons = compare_views(
+                renderer,
+                cameras,
+                background,
+                exposures=exposures,
+                right_half=args.train_test_exp,
+                depth_and_alpha=args.depth,
+                description=f"Rendering {split} views",
+            )
+            write_views(folder, comparisons)
+            log(f"Wrote {len(cameras)} {split} views to {folder}")
+    if not args.skip_test:
+        scoring = command_line("metrics", "-m", model_path)
+        log(f"Next: {scoring}" if scene.test_cameras else NO_TEST_VIEWS)
+
+
+def write_views(folder: Path, comparisons: Iterable[Comparison]) -> None:
+    """The original's renders/ and gt/, and depth for frames that have it."""
+    depth_scales = {}
+    count = 0
+    with png_writer() as write:
+        for _, frame, truth in comparisons:
+            name = f"{count:05}"
+            pictures = {"renders": color_picture(frame)}
+            pictures["gt"] = color_picture(Frame(truth, None, None))
+            if frame.inverse_depth is not None:
+                pictures["depth"] = depth_picture(frame)
+                levels, scale = _depth_levels(frame.inverse_depth[0])
+                write(folder / "inverse_depth" / f"{name}.png", levels)
+                depth_scales[name] = {"scale": scale, "offset": 0.0}
+            for subfolder, picture in pictures.items():
+                write(folder / subfolder / f"{name}.png", picture.cpu().numpy())
+            count += 1
+    if depth_scales:
+        with atomic_write(folder / "depth_params.json") as file:
+            file.write(json.dumps(depth_scales, indent=1).encode())
+    # An earlier run with more views must not add to this one's scores.
+    for subfolder in _FOLDERS:
+        for path in (folder / subfolder).glob("[0-9]" * 5 + ".png"):
+            if int(path.stem) >= count:
+                path.unlink()
+
+
+def _depth_levels(inverse_depth: torch.Tensor) -> tuple[np.ndarray, float]:
+    """As --depths reads them: inverse depth = level / 65536 * scale."""
+    step = max(float(inverse_depth.max()), 1e-30) / (_DEPTH_LEVELS - 1)
+    levels = (inverse_depth / step).round().clamp(0, _DEPTH_LEVELS - 1)
+    return levels.cpu().numpy().astype(np.uint16), step * _DEPTH_LEVELS
+
+
+def _load_scene(args: Namespace, device: torch.device) -> LoadedScene:
+    stored = read_cfg_args(args.model_path)
+    if args.source_path == stored.source_path and not Path(args.source_path).is_dir():
+        raise UserError(
+            f"The model was trained on the scene {stored.source_path}, which is no longer there. "
+            "Give its folder with -s."
+        )
+    if args.eval and not stored.eval:
+        _warn("the model was trained without --eval, so it has seen the test views.")
+    scene = load_scene(args, device, trained_model=Path(args.model_path))
+    for warning in scene.warnings:
+        _warn(warning)
+    return scene
+
+
+def _load_renderer(ply: Path, args: Namespace, choice: Choice) -> Renderer:
+    raw = read_gaussians(ply)
+    if any(getattr(args, flag) for flag in PYTORCH_PATH_FLAGS):
+        return PipelineRenderer(GaussianModel.from_raw(raw, device=choice.device), args)
+    return make_renderer(choice.backend, raw, choice.device, args.antialiasing)
+
+
+def _load_exposures(model_path: Path) -> dict[str, torch.Tensor] | None:
+    path = model_path / EXPOSURE_FILE
+    if path.is_file():
+        return read_exposures(path)
+    _warn(f"{path} does not exist, so no exposure is applied.")
+    return None
+
+
+def _warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
