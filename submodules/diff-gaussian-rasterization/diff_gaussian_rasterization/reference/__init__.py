@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from ..calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
-from .blend import Tally, blend
-from .project import project
+from .blending import Tally, blend
+from .projection import project
 
 
 def rasterize(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BackendError
-from .project import TILE, Splats
+from .projection import TILE, Splats
 
 CELL = 8
 MIN_ALPHA = 1 / 255

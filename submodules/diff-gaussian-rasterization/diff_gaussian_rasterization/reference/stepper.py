@@ -16,7 +16,7 @@ from ..fused.step import Exposure, Statistics, StepLosses, StepPlan, StepSetting
 from ..geometry import covariance_matrices
 from ..targets import TargetPlanes
 from . import rasterize
-from .blend import KEPT_PAIRS, Tally
+from .blending import KEPT_PAIRS, Tally
 from .losses import l1, ssim
 from .renderer import activate, view_settings
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .cells import CELL, Batch, CellLists, lowest_power
-from .project import Splats
+from .projection import Splats
 
 MAX_ALPHA = 0.99
 MIN_TRANSMITTANCE = 0.0001
