@@ -20,6 +20,7 @@ def mean_squared_neighbour_distance(points: Tensor, backend: str = "auto") -> Te
     choice = choose(backend, points.device)
     if choice.backend == "reference" or len(points) <= NEIGHBOURS:
         return neighbour_distances(points)
+    from .native import neighbours
     from .native.stages import load_stages
 
-    return load_stages(choice.backend, choice.device).neighbour_distances(points)
+    return neighbours.neighbour_distances(load_stages(choice.backend, choice.device), points)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 DEFAULT_NEAR = 0.2
+MAX_IMAGE_SIDE = 65535
+SLOPE_LIMIT = 1.3  # in half fields of view: the Jacobian of the projection is taken no farther out
 
 
 @dataclass(frozen=True, eq=False)

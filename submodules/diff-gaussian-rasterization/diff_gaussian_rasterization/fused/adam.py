@@ -86,7 +86,9 @@ def pack_moments(
     if generator is None:
         dither = torch.full_like(root, 0x8000, dtype=torch.int32)
     else:
-        dither = torch.randint_like(root, 0x10000, dtype=torch.int32, generator=generator)
+        dither = torch.randint(
+            0x10000, root.shape, dtype=torch.int32, device=root.device, generator=generator
+        )
     direction = mean.float() / (root + epsilon) * DIRECTION_STEPS + dither / 0x10000
     low = direction.nan_to_num(0.0).floor().clamp(-0x7FFF, 0x7FFF).to(torch.int32)
     return ((root.view(torch.int32) + dither) & -0x10000) | (low & 0xFFFF)

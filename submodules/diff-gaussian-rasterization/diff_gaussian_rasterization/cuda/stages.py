@@ -1,0 +1,63 @@
+"""Each stage as its kernel launches."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ..native.structs import CONSTANTS, Struct
+from .launcher import Launcher
+from .lists import BLOCK, CudaTileLists, divide_up
+
+
+class CudaStages:
+    def __init__(self, launcher: Launcher) -> None:
+        self.device = launcher.device
+        self._launcher = launcher
+
+    def project(self, model: Struct) -> None:
+        self._each("project_geometry", model.out.count, model)
+        # Colours are bound by memory and binning by latency, so they overlap well.
+        with self._launcher.aside():
+            self._each("project_color", model.out.count, model)
+
+    def tile_lists(self) -> CudaTileLists:
+        return CudaTileLists(self._launcher)
+
+    def loss(self, frame: Struct) -> None:
+        # These kernels loop over the pixels, so the grid need only fill the device.
+        threads = min(frame.max_width * frame.max_height, 2048 * self._launcher.multiprocessors)
+        if frame.shrink > 1:
+            self._each("loss_shrink", threads, frame)
+        if frame.exposed:
+            self._each("loss_expose", threads, frame)
+        across = divide_up(frame.max_width, CONSTANTS["LOSS_WIDTH"])
+        down = divide_up(frame.max_height, CONSTANTS["LOSS_HEIGHT"])
+        self._launcher.launch("loss_photometric", 3 * across * down, BLOCK, frame)
+        if frame.exposed:
+            self._each("loss_expose_backward", threads, frame)
+        if frame.gradients.inverse_depth:
+            self._each("loss_depth", threads, frame)
+
+    def update(self, model: Struct) -> None:
+        self._each("update_color", model.out.count, model)
+        self._each("update_geometry", model.out.count, model)
+
+    def advance(self, job: Struct) -> None:
+        self._each("step_exposure", job.exposure_values, job)
+        self._each("step_advance", 1, job)
+
+    def project_inputs(self, inputs: Struct) -> None:
+        self._each("project_camera", 1, inputs)
+        self._each("project_inputs", inputs.out.count, inputs)
+
+    def project_inputs_backward(self, inputs: Struct) -> None:
+        self._each("project_inputs_backward", inputs.out.count, inputs)
+
+    def find_neighbours(self, job: Struct) -> None:
+        self._each("find_neighbours", job.count, job)
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        return self._launcher.record(run)
+
+    def _each(self, kernel: str, threads: int, job: Struct) -> None:
+        self._launcher.launch(kernel, divide_up(threads, BLOCK), BLOCK, job)

@@ -1,0 +1,67 @@
+"""Views and targets as the `Shot` records that the stages read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..targets import TargetLayout
+from ..views import MAX_IMAGE_SIDE, SLOPE_LIMIT, PinholeView
+from ..errors import BackendError
+from .structs import DTYPES
+
+TARGET_PLANES = ("color", "alpha", "mask", "inverse_depth")
+
+
+def check_size(width: int, height: int) -> None:
+    if not (0 < width <= MAX_IMAGE_SIDE and 0 < height <= MAX_IMAGE_SIDE):
+        raise BackendError(
+            f"cannot render {width} x {height} pixels: each side must be 1 to {MAX_IMAGE_SIDE:,}"
+        )
+
+
+def shots_of(views: Sequence[PinholeView]) -> np.ndarray:
+    """Records with only the camera filled in, but for its background."""
+    numbers = np.array([(v.width, v.height, v.fx, v.fy, v.cx, v.cy, v.near) for v in views], float)
+    size, focal, principal = numbers[:, 0:2], numbers[:, 2:4], numbers[:, 4:6]
+    for width, height in (size.min(0), size.max(0)):
+        check_size(int(width), int(height))
+    poses = np.stack([view.world_to_camera for view in views])
+    per_tan, axis_ndc = 2 * focal / size, 2 * principal / size - 1
+    to_clip = poses.copy()
+    to_clip[:, :2] = per_tan[..., None] * poses[:, :2] + axis_ndc[..., None] * poses[:, 2:]
+
+    shots = np.zeros(len(views), DTYPES["Shot"])
+    camera = shots["camera"]
+    camera["world_to_camera"] = poses.reshape(-1, 12)
+    camera["world_to_clip"] = to_clip.reshape(-1, 12)
+    camera["position"] = np.linalg.solve(poses[:, :, :3], -poses[:, :, 3:])[..., 0]
+    camera["near_plane"] = numbers[:, 6]
+    camera["focal"] = focal
+    camera["slope_min"] = (-SLOPE_LIMIT - axis_ndc) / per_tan
+    camera["slope_max"] = (SLOPE_LIMIT - axis_ndc) / per_tan
+    camera["width"], camera["height"] = size.T
+    return shots
+
+
+class TargetTable:
+    """Where the planes of each view lie within its record."""
+
+    def __init__(self, layouts: Sequence[TargetLayout]) -> None:
+        self.largest_record = max(layout.nbytes for layout in layouts)
+        self._sizes = np.array([(layout.width, layout.height) for layout in layouts])
+        self._offsets = np.array(
+            [(0, each.alpha_offset, each.mask_offset, each.depth_offset) for each in layouts]
+        )
+        self._present = np.array(
+            [(True, each.has_alpha, each.has_mask, each.has_depth) for each in layouts]
+        )
+
+    def fill(self, targets: np.ndarray, views: np.ndarray, addresses: np.ndarray | int) -> None:
+        """Point `Target` records at the given views' records."""
+        for column, plane in enumerate(TARGET_PLANES):
+            targets[plane] = (addresses + self._offsets[views, column]) * self._present[
+                views, column
+            ]
+        targets["width"], targets["height"] = self._sizes[views, 0], self._sizes[views, 1]
