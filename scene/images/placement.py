@@ -14,6 +14,7 @@ from scene.images.pack import Pack
 from scene.images.records import RecordTable
 from scene.images.ring import RingShape
 from scene.images.source import ImageSource
+from scene.images.uploads import pinned_size
 from scene.system import available_ram, is_ram_backed
 
 _AUTO_RAM_SHARE, _ASKED_RAM_SHARE = 0.6, 0.9  # of what is available
@@ -49,7 +50,7 @@ class Placement:
             return (total if self.name == "cpu" else self.ram_share) + staging
         if self.holder != _RAM:
             return 0
-        return _pinned_size(total) if self.pinned else total + staging * (not self.is_resident)
+        return pinned_size(total) if self.pinned else total + staging * (not self.is_resident)
 
     def describe(self) -> list[str]:
         planner = self.planner
@@ -194,7 +195,7 @@ class Planner:
         room //= self.local_ranks
         if total > room:
             return None
-        pinned = self.device.type == "cuda" and _pinned_size(total) <= min(room, _MOST_PINNED)
+        pinned = self.device.type == "cuda" and pinned_size(total) <= min(room, _MOST_PINNED)
         return Placement(self, "cpu", reason, _RAM, pinned)
 
     def _on_disk(self, reason: str, ram_room: int) -> Placement:
@@ -262,7 +263,3 @@ def place_images(
 
 def without_cache(obstacle: str) -> str:
     return f"No image cache: {obstacle}. Photos are decoded at each visit, which is slower."
-
-
-def _pinned_size(size: int) -> int:
-    return 1 << (size - 1).bit_length()

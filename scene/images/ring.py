@@ -18,7 +18,7 @@ from scene.images.options import MIB
 from scene.images.order import Order
 from scene.images.records import RecordReader, RecordTable
 from scene.images.store import free
-from scene.images.uploads import host_block, make_uploader
+from scene.images.uploads import host_block, make_uploader, pinned_size
 from scene.system import usable_cores
 
 _RING_BYTES = 96 * MIB
@@ -41,7 +41,10 @@ class RingShape:
         group_size = min(max(records // _USUAL_SLOTS, 1), _LARGEST_GROUP)
         groups_in_batch = (batch_size + group_size - 2) // group_size + 1
         slots = max(min(records // group_size, _MOST_SLOTS), _FEWEST_SLOTS, 2 * groups_in_batch)
-        return cls(group_size, slots, max(slots, readers + 1), group_size * largest)
+        slot_bytes = group_size * largest
+        # What pinning would waste by rounding lets more readers work at once.
+        source_slots = pinned_size(max(slots, readers + 1) * slot_bytes) // slot_bytes
+        return cls(group_size, slots, source_slots, slot_bytes)
 
     @property
     def device_bytes(self) -> int:

@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
+def pinned_size(size: int) -> int:
+    """What torch takes when asked for this many pinned bytes: the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
 def host_block(size: int, device: torch.device, pinned: bool) -> Tensor:
-    """Bytes in RAM, for a run on `device`. Torch rounds pinned sizes up to a power of two."""
+    """Bytes in RAM, for a run on `device`."""
     if not (pinned and device.type == "cuda"):
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     with torch.cuda.device(device):  # or pinning would open a context on GPU 0

@@ -1,6 +1,7 @@
 """Every store hands over the same bytes in the same order."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from diff_gaussian_rasterization.targets import TargetLayout
 from scene.errors import UserError
+from scene.images import stream
 from scene.images.options import MIB
 from scene.images.order import ViewOrder
 from scene.images.records import RecordTable
@@ -117,3 +119,19 @@ def test_the_ring_is_small_at_4k_whatever_the_count_and_deep_for_small_images():
     small = ring_for(255, 800, 533)
     assert small.slots * small.group_size >= 48
     assert small.device_bytes <= 150 * MIB
+
+
+def test_under_disk_memory_does_not_grow_with_the_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "usable_cores", lambda: 2)
+    sources = [NoiseSource(seed, TargetLayout(256, 256)) for seed in range(200)]
+    open_images(sources[:1], "disk", cache_dir=tmp_path).close()  # for its late imports
+    tracemalloc.start()  # sees NumPy's arrays
+    try:
+        with open_images(sources, "disk", cache_dir=tmp_path) as images:
+            for position in range(200):
+                images.acquire(position, 1)
+                images.release(position, 1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * sources[0].layout.nbytes
