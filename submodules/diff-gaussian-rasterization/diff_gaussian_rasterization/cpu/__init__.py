@@ -1,0 +1,1 @@
+"""The `cpu` back end: the C++ of `csrc/cpu`, behind ctypes."""
