@@ -1,6 +1,7 @@
 """What metrics.py does: score a model folder's test renders, and write the original's JSON."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -33,7 +34,9 @@ def score_models(
     skip_lpips: bool = False,
 ) -> dict[Path, Results]:
     """Score and print each. A folder that fails does not stop the others, but raises at the end."""
-    chosen = choose("reference", device).device
+    choice = choose("reference", device)
+    for warning in choice.warnings:
+        print(f"Warning: {warning}.", file=sys.stderr)
     problems = []
     work = {}
     for model_path in model_paths:
@@ -44,13 +47,13 @@ def score_models(
     network = None
     if work and not skip_lpips:
         try:
-            network = Lpips(chosen, lpips_backbone, lpips_heads)
+            network = Lpips(choice.device, lpips_backbone, lpips_heads)
         except MissingWeights as error:
             print(f"LPIPS is not scored: {error}.")
     results = {}
     for model_path, methods in work.items():
         try:
-            results[model_path] = _score_model(model_path, methods, chosen, network)
+            results[model_path] = _score_model(model_path, methods, choice.device, network)
         except UserError as error:
             problems.append(str(error))
     if problems:

@@ -55,5 +55,9 @@ def read_exposures(path: str | Path) -> dict[str, Tensor]:
     stored = read_json(Path(path))
     if not isinstance(stored, dict):
         raise UserError(f"{path} must hold a 3 x 4 matrix for each image name.")
-    matrices = {name: json_array(str(path), name, rows, (3, 4)) for name, rows in stored.items()}
-    return {name: torch.from_numpy(matrix).float() for name, matrix in matrices.items()}
+    exposures = {}
+    for name, rows in stored.items():
+        exposures[name] = torch.from_numpy(json_array(str(path), name, rows, (3, 4))).float()
+        if not exposures[name].isfinite().all():
+            raise UserError(f"{path}: {name} holds a value that is not a finite number.")
+    return exposures

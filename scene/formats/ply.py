@@ -149,7 +149,7 @@ def _check_header(path: str | Path, file: BinaryIO, max_rows: int) -> None:
         )
     bytes_left = file.seek(0, 2) - end.end()
     for element in re.split(rb"[\r\n]\s*element\s", start[: end.start()])[1:]:
-        count = int((element.split() + [b"", b""])[1])
+        count = int([*element.split(), b"", b""][1])
         if not 0 <= count <= max_rows:
             raise UserError(f"{path} declares {count:,} rows; the limit is {max_rows:,}.")
         # No value takes less than a byte. plyfile checks the exact size before it maps a file.

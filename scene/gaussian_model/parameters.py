@@ -1,5 +1,6 @@
 """A model's tensors, and their activated values."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -38,7 +39,10 @@ class GaussianParameters:
     def __init__(self, sh_degree: int, device: str | torch.device | None) -> None:
         self.active_sh_degree = 0
         self.max_sh_degree = sh_degree
-        empty = torch.empty(0, device=choose(device=device).device)
+        choice = choose("reference", device)  # the one back end that rules out no device
+        for warning in choice.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
+        empty = torch.empty(0, device=choice.device)
         shapes = [(3,), (1, 3), ((sh_degree + 1) ** 2 - 1, 3), (1,), (3,), (4,)]
         for attribute, shape in zip(ATTRIBUTES.values(), shapes, strict=True):
             setattr(self, attribute, empty.new_empty(0, *shape))

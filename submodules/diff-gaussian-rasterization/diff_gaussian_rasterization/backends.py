@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 import os
 import sys
 from dataclasses import dataclass
@@ -103,8 +102,6 @@ def _check_native(backend: str, device: torch.device) -> None:
 
 
 def _cpu_is_built() -> bool:
-    if importlib.util.find_spec(f"{__package__}.cpu") is None:
-        return False
     from .cpu.library import is_built
 
     return is_built()
