@@ -11,6 +11,7 @@ from scene.errors import UserError
 from scene.files import atomic_write
 from scene.images.lenses import Calibration
 from scene.readers.json_text import json_array, json_number, read_json
+from scene.readers.limits import MAX_MAGNITUDE
 
 FRAME_FILE = "origin.json"
 _VERSION = 1
@@ -40,7 +41,7 @@ def read_frame(model_path: str | Path) -> Frame:
         raise UserError(f"{path} is damaged, or was written by a later release.")
     origin = json_array(str(path), "origin", stored.get("origin"), (3,))
     near = json_number(str(path), "near", stored.get("near"))
-    if not (np.isfinite(origin).all() and 0 < near < np.inf):
+    if not (np.abs(origin).max() <= MAX_MAGNITUDE and 0 < near <= MAX_MAGNITUDE):
         raise UserError(f"{path}: the origin must be finite, and the near plane positive.")
     return Frame(origin, near)
 

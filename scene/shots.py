@@ -60,7 +60,7 @@ def prepare_shots(
             shot.held_out = True
         if not capture.lists_all_photos:
             capture.warnings.append(
-                f"{capture.path} has no test views (transforms_test.json or test_filenames), "
+                f"{capture.path} marks no test views, "
                 f"so --eval holds out every {_HOLD_OUT_EVERY}th view, in the order of their names."
             )
     for shot in photos:

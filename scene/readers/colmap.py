@@ -12,16 +12,17 @@ from scene.images.lenses import Calibration
 from scene.readers import colmap_binary, colmap_text
 from scene.readers.colmap_records import ImageRecord, Points
 from scene.readers.description import Capture, Shot, check_pose_numbers
+from scene.readers.finder import FileFinder
 
 _Content = TypeVar("_Content")
 _FORMATS = {".bin": colmap_binary, ".txt": colmap_text}
+SUFFIXES = tuple(_FORMATS)
 
 
-def model_files(folder: Path, stem: str, suffixes: tuple[str, ...] = (*_FORMATS,)) -> list[Path]:
-    """Those that exist, best first. Some exporters spell points3D with a small d."""
-    spellings = dict.fromkeys([stem, stem.lower()])
-    found = [[p for s in spellings if (p := folder / (s + end)).exists()] for end in suffixes]
-    return [paths[0] for paths in found if paths]
+def model_files(folder: Path, stem: str, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
+    """Those that exist, best first. Exporters differ in their letter case."""
+    finder = FileFinder(folder)
+    return [path for suffix in suffixes if (path := finder.find(stem + suffix))]
 
 
 def holds_model(folder: Path) -> bool:
@@ -37,9 +38,9 @@ def read_model(folder: Path, photo_folder: Path) -> Capture:
     capture = Capture(
         path, photo_folder, shots, needs_depth_scales=True, lists_all_photos=True, warnings=warnings
     )
-    clouds = model_files(folder, "points3D", (".ply", *_FORMATS))
+    clouds = model_files(folder, "points3D", (".ply", *SUFFIXES))
     capture.points_path = clouds[0] if clouds else None
-    if len(clouds) > 1 and clouds[0].suffix == ".ply":
+    if len(clouds) > 1 and clouds[0].suffix.lower() == ".ply":
         stale = clouds[0].stat().st_mtime + 2 < clouds[1].stat().st_mtime
         warnings.append(
             f"The starting points come from {clouds[0]}, not from {clouds[1].name}"
@@ -49,9 +50,14 @@ def read_model(folder: Path, photo_folder: Path) -> Capture:
 
 
 def read_images(
-    folder: Path, warnings: list[str], with_keypoints: bool = False
+    folder: Path,
+    warnings: list[str],
+    suffixes: tuple[str, ...] = SUFFIXES,
+    with_keypoints: bool = False,
 ) -> tuple[Path, list[ImageRecord]]:
-    path, images = _read(folder, "images", warnings, lambda f, p: f.read_images(p, with_keypoints))
+    path, images = _read(
+        folder, "images", suffixes, warnings, lambda f, p: f.read_images(p, with_keypoints)
+    )
     by_name: dict[str, ImageRecord] = {}
     for image in images:
         first = by_name.setdefault(image.name, image)
@@ -60,8 +66,12 @@ def read_images(
     return path, [by_name[name] for name in sorted(by_name)]
 
 
-def read_cameras(folder: Path, warnings: list[str]) -> dict[int, Calibration]:
-    path, listed = _read(folder, "cameras", warnings, lambda form, path: form.read_cameras(path))
+def read_cameras(
+    folder: Path, warnings: list[str], suffixes: tuple[str, ...] = SUFFIXES
+) -> dict[int, Calibration]:
+    path, listed = _read(
+        folder, "cameras", suffixes, warnings, lambda form, path: form.read_cameras(path)
+    )
     cameras: dict[int, Calibration] = {}
     for camera_id, calibration in listed:
         if cameras.setdefault(camera_id, calibration) != calibration:
@@ -71,8 +81,10 @@ def read_cameras(folder: Path, warnings: list[str]) -> dict[int, Calibration]:
     return cameras
 
 
-def read_points(folder: Path, warnings: list[str]) -> Points:
-    points: Points = _read(folder, "points3D", warnings, lambda f, path: f.read_points(path))[1]
+def read_points(folder: Path, warnings: list[str], suffixes: tuple[str, ...] = SUFFIXES) -> Points:
+    points: Points = _read(
+        folder, "points3D", suffixes, warnings, lambda f, path: f.read_points(path)
+    )[1]
     return points
 
 
@@ -106,14 +118,19 @@ def _rotations(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _read(
-    folder: Path, stem: str, warnings: list[str], read: Callable[[ModuleType, Path], _Content]
+    folder: Path,
+    stem: str,
+    suffixes: tuple[str, ...],
+    warnings: list[str],
+    read: Callable[[ModuleType, Path], _Content],
 ) -> tuple[Path, _Content]:
     """The binary file, or the text file where that is absent or damaged."""
-    paths = model_files(folder, stem)
+    paths = model_files(folder, stem, suffixes)
     if not paths:
-        raise UserError(f"The COLMAP model in {folder} has neither {stem}.bin nor {stem}.txt.")
+        names = " or ".join(stem + suffix for suffix in suffixes)
+        raise UserError(f"The COLMAP model in {folder} has no {names}.")
     try:
-        return paths[0], read(_FORMATS[paths[0].suffix], paths[0])
+        return paths[0], read(_FORMATS[paths[0].suffix.lower()], paths[0])
     except UserError as error:
         if len(paths) == 1:
             raise

@@ -14,6 +14,7 @@ from scene.readers.limits import MAX_POINTS, MAX_VIEWS, check_limit
 from scene.readers.text import (
     content,
     content_lines,
+    keyword,
     line_blocks,
     repair_encoding,
     to_integer,
@@ -49,7 +50,7 @@ def read_cameras(path: Path) -> list[tuple[int, Calibration]]:
         except ValueError as error:
             raise UserError(f"{path}, line {number}: {error}.") from None
         where = f"{path}, line {number}: camera {camera_id}"
-        model = repair_encoding(words[1]).upper()
+        model = keyword(words[1])
         cameras.append((camera_id, Calibration.checked(where, model, width, height, parameters)))
         check_limit(path, "the number of cameras", len(cameras), MAX_VIEWS)
     return cameras

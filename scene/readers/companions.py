@@ -12,8 +12,9 @@ from scene.errors import UserError
 from scene.images.decoding import read_header
 from scene.images.photo import DepthFile, MaskFile, Size
 from scene.readers.description import Capture, Shot
-from scene.readers.finder import PhotoFinder, without_suffix
+from scene.readers.finder import FileFinder, without_suffix
 from scene.readers.json_text import json_number, read_json
+from scene.readers.limits import MAX_MAGNITUDE
 
 DEPTH_SCALES_FILE = "depth_params.json"
 _TRUSTED_SCALES = 0.2, 5.0  # as multiples of the median
@@ -27,7 +28,7 @@ def same_aspect(first: Size, second: Size) -> bool:
 
 def find_photos(capture: Capture) -> dict[Shot, Path]:
     """In the capture's order, less the optional shots whose photo is gone."""
-    finder = PhotoFinder(capture.photo_folder)
+    finder = FileFinder(capture.photo_folder)
     found = {shot: finder.find(shot.file) for shot in capture.shots}
     taken, retyped = set(found.values()), []
     for shot in [shot for shot, path in found.items() if path is None]:
@@ -66,7 +67,7 @@ def find_masks(
     """From --masks if given; otherwise those that a transforms file implies."""
     masks = {}
     if folder is not None:
-        finder = PhotoFinder(folder)
+        finder = FileFinder(folder)
         for shot, names in _companion_names(photos):
             if path := next(filter(None, map(finder.find_any_type, _mask_names(names))), None):
                 masks[shot] = MaskFile(path)
@@ -77,7 +78,7 @@ def find_masks(
                 f"That of {name} is {name}.png or {without_suffix(name)}.png."
             )
     elif not capture.lists_all_photos:
-        finder = PhotoFinder(capture.photo_folder)
+        finder = FileFinder(capture.photo_folder)
         for shot, photo in photos.items():
             if shot.mask_file:
                 if not (path := finder.find(shot.mask_file)):
@@ -95,7 +96,7 @@ def find_masks(
 
 
 def find_depth_maps(photos: dict[Shot, Path], folder: Path) -> dict[Shot, Path]:
-    finder, maps, missing = PhotoFinder(folder), {}, []
+    finder, maps, missing = FileFinder(folder), {}, []
     for shot, names in _companion_names(photos):
         candidates = [f"{stem}.png" for name in names for stem in (without_suffix(name), name)]
         if path := next(filter(None, map(finder.find, candidates)), None):
@@ -147,7 +148,7 @@ def find_depths(capture: Capture, photos: dict[Shot, Path], folder: Path) -> dic
 def _scale_and_offset(where: str, entry: object) -> tuple[float, float]:
     values = entry if isinstance(entry, dict) else {}
     scale, offset = (json_number(where, key, values.get(key)) for key in ("scale", "offset"))
-    return (scale, offset) if math.isfinite(scale + offset) else (0.0, 0.0)
+    return (scale, offset) if abs(scale) + abs(offset) <= MAX_MAGNITUDE else (0.0, 0.0)
 
 
 def _companion_names(photos: dict[Shot, Path]) -> Iterator[tuple[Shot, list[str]]]:

@@ -1,5 +1,6 @@
 """What every reader returns: a capture in its own float64 coordinates, with no photo opened."""
 
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -9,8 +10,6 @@ import numpy as np
 from scene.errors import UserError
 from scene.images.lenses import Calibration
 from scene.readers.limits import MAX_MAGNITUDE, MAX_NAME_BYTES, check_limit
-
-Cloud = tuple[np.ndarray, np.ndarray]  # positions float64 [N, 3], colours uint8 [N, 3]
 
 
 class Intrinsics(Protocol):
@@ -45,12 +44,12 @@ class Capture:
 
 
 def clean_name(where: object, name: str) -> str:
-    """A listed file name, with forward slashes."""
+    """A listed file name, with forward slashes and composed accents."""
     size = len(name.encode(errors="replace"))
     check_limit(where, "the length of an image name in bytes", size, MAX_NAME_BYTES)
     if not name or "\0" in name or name.encode(errors="ignore").decode() != name:
         raise UserError(f"{where}: {name!r} is not a file name.")
-    return name.replace("\\", "/")
+    return unicodedata.normalize("NFC", name).replace("\\", "/")
 
 
 def check_pose_numbers(path: Path, names: list[str], numbers: np.ndarray) -> None:

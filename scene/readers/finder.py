@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from scene.readers.text import repair_encoding
+from scene.readers.text import other_readings, repair_encoding
 
 # In the order tried for a name without one.
 PHOTO_SUFFIXES = (
@@ -25,7 +25,7 @@ def _loose(name: str) -> str:
     return unicodedata.normalize("NFC", repair_encoding(name)).casefold()
 
 
-class PhotoFinder:
+class FileFinder:
     """Looks below one folder, and lists each subfolder at most once."""
 
     def __init__(self, folder: Path) -> None:
@@ -33,7 +33,7 @@ class PhotoFinder:
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
     def find(self, name: str) -> Path | None:
-        """The name but for case and Unicode form; an absolute one may be from another machine."""
+        """The name but for case and encoding; an absolute one may be from another machine."""
         if os.path.isfile(path := self.folder / name):
             return path
         parts = name.split("/")
@@ -41,7 +41,8 @@ class PhotoFinder:
         for start in range(len(parts) if foreign else 1):
             if found := self._walk(parts[start:]):
                 return found
-        return None
+        others = (self._walk(other.split("/")) for other in other_readings(name))
+        return next(filter(None, others), None)
 
     def find_any_type(self, name: str) -> Path | None:
         """Also with a photo's suffix added, or with another one."""
@@ -71,6 +72,6 @@ class PhotoFinder:
             try:
                 for name in os.listdir(folder):
                     listing[_loose(name)].append(name)
-            except OSError:
+            except (OSError, ValueError):
                 pass  # the caller reports the file that it could not find
         return self._listings[folder]

@@ -7,7 +7,7 @@ from scene.errors import UserError
 from scene.readers import colmap
 from scene.readers.cameras_json import read_cameras_json
 from scene.readers.description import Capture
-from scene.readers.finder import PhotoFinder
+from scene.readers.finder import FileFinder
 from scene.readers.transforms import read_transforms
 
 DEFAULT_IMAGES = "images"
@@ -43,8 +43,8 @@ def find_description(source: Path) -> list[Path]:
     if models := _models_in(source / "sparse"):
         return models
     for name in _TRANSFORMS:
-        if (source / name).exists():
-            return [source / name]
+        if path := FileFinder(source).find(name):
+            return [path]
     for folder in (source, source / DEFAULT_IMAGES):
         if colmap.holds_model(folder):
             return [folder]
@@ -82,7 +82,7 @@ def _largest_model(folders: list[Path], photo_folder: Path) -> Capture:
 def _photo_folder(capture: Capture, source: Path) -> Path:
     samples = [shot.file for shot in capture.shots[:: len(capture.shots) // 8 + 1]]
     for folder in (capture.photo_folder, source, capture.path.parent):
-        if any(map(PhotoFinder(folder).find_any_type, samples)):
+        if any(map(FileFinder(folder).find_any_type, samples)):
             return folder
     if capture.path.parent == source and (scene := _enclosing_scene(source)):
         raise UserError(

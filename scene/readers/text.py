@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+_UNMARKED = {(True, False, True, False): "utf-16-be", (False, True, False, True): "utf-16-le"}
+_WESTERN = "".join(bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(256))
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -43,7 +46,8 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     with open_input(path) as file:
         start = file.read(4)
         file.seek(0)
-        unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(start.find(0), "utf-8-sig")
+        zeros = tuple(byte == 0 for byte in start)
+        unmarked = _UNMARKED.get(zeros, "utf-8-sig")
         encoding = next((name for mark, name in _MARKS if start.startswith(mark)), unmarked)
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
             yield text
@@ -53,7 +57,24 @@ def repair_encoding(text: str) -> str:
     """Bytes that were not UTF-8 are read as Windows' Western code page."""
     if text.isascii() or not _UNDECODED.search(text):
         return text
-    return text.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+    stored = text.encode(errors="surrogateescape")
+    try:
+        return stored.decode()  # a file name, as Python lists it under an ASCII locale
+    except UnicodeDecodeError:
+        return "".join(map(_WESTERN.__getitem__, stored))
+
+
+def other_readings(name: str) -> Iterator[str]:
+    """What `repair_encoding`'s result would be under Windows' other common code pages."""
+    if not name.isascii() and all(letter in _WESTERN for letter in name):
+        stored = bytes(map(_WESTERN.index, name))
+        for page in ("cp936", "cp949", "cp932", "cp950", "cp1251", "cp1250"):
+            yield stored.decode(page, errors="replace")
+
+
+def keyword(word: str) -> str:
+    """In capitals, however it was typed."""
+    return unicodedata.normalize("NFKC", repair_encoding(word)).strip().upper()
 
 
 def line_blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -73,7 +94,7 @@ def line_blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def content(line: str) -> str:
     """A line without its padding; empty for a comment."""
-    line = line.strip().strip("\ufeff\u200b\x1a").strip()
+    line = line.strip().strip("\ufeff\u200b\x1a\0").strip()
     return "" if line.startswith("#") else line
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from scene.errors import UserError
 from scene.images.lenses import MODELS, PANORAMA, Calibration, parameter_count
 from scene.readers.description import Capture, Shot, clean_name, split_poses
-from scene.readers.finder import PhotoFinder, without_suffix
+from scene.readers.finder import FileFinder, without_suffix
 from scene.readers.json_text import json_array, json_number, read_json
 from scene.readers.limits import MAX_VIEWS, check_limit
+from scene.readers.text import keyword
 
 _Entry = dict[str, Any]
 _TERMS = ("k1", "k2", "k3", "k4", "p1", "p2")  # the order of nerfstudio's distortion_params
@@ -35,12 +36,16 @@ class _FrameIntrinsics:
 
     def number(self, key: str, default: float) -> float:
         value = self.value(key)
-        return default if value is None else json_number(self.where, key, value)
+        return default if value is None else self.finite(key, value)
+
+    def finite(self, key: str, value: Any) -> float:
+        number = json_number(self.where, key, value)
+        if not math.isfinite(number):
+            raise UserError(f"{self.where}: {key} is {number}; it must be finite.")
+        return number
 
     def for_photo(self, width: int, height: int) -> Calibration:
         size = self.number("w", width), self.number("h", height)
-        if not all(map(math.isfinite, size)):
-            raise UserError(f"{self.where}: w and h must be finite.")
         width, height = map(round, size)
         model, terms = self.lens()
         if model == PANORAMA:
@@ -58,7 +63,7 @@ class _FrameIntrinsics:
             for key in (f"{axis}_fov", f"fl_{axis}", f"camera_angle_{axis}"):
                 if entry.get(key) is None:
                     continue
-                value = json_number(self.where, key, entry[key])
+                value = self.finite(key, entry[key])
                 if key not in radians_per_unit:
                     return value
                 angle = value * radians_per_unit[key]
@@ -72,7 +77,7 @@ class _FrameIntrinsics:
         return None
 
     def lens(self) -> tuple[str, list[float]]:
-        model = str(self.value("camera_model") or "OPENCV").upper()
+        model = keyword(str(self.value("camera_model") or "OPENCV"))
         if self.value("latlong") or self.value("equirectangular"):
             model = PANORAMA
         elif self.value("ftheta_p0") is not None:
@@ -97,12 +102,12 @@ class _FrameIntrinsics:
 
 def read_transforms(path: Path) -> Capture:
     """One file, in the order of its names; or transforms_train.json and its test file as listed."""
-    synthetic = path.name == "transforms_train.json"
+    synthetic = path.name.lower() == "transforms_train.json"
     capture = Capture(path, path.parent, [], depth_unit=_BLENDER_DEPTH_UNIT, synthetic=synthetic)
     top, capture.shots = _read_frames(path, capture.warnings)
     if not capture.shots:
         raise UserError(f"{path} lists no frames.")
-    if synthetic and (test_path := path.with_name("transforms_test.json")).exists():
+    if synthetic and (test_path := FileFinder(path.parent).find("transforms_test.json")):
         for shot in _read_frames(test_path, capture.warnings)[1]:
             shot.held_out = True
             capture.shots.append(shot)
@@ -129,7 +134,7 @@ def _read_frames(path: Path, warnings: list[str]) -> tuple[_Entry, list[Shot]]:
         where += f" ({file})"
         matrix = frame.get("transform_matrix", frame.get("transform_matrix_start"))
         rows = json_array(where, "transform_matrix", matrix, (4, 4), (3, 4), (16,)).reshape(-1, 4)
-        if rows[3:, :3].round(4).any():
+        if (np.abs(rows[3:, :3]) > 1e-4).any():
             raise UserError(f"{where}: the last row of transform_matrix is not 0 0 0 1.")
         matrices[index] = rows[:3] * [1, -1, -1, 1]  # from y up and z back
         shot = Shot(file, file, _FrameIntrinsics(where, frame, top), rows, rows, index)
@@ -199,9 +204,9 @@ def _find_points(capture: Capture, top: _Entry) -> Path | None:
     folder = capture.photo_folder
     if top.get("ply_file_path"):
         file = _file_name(capture.path, "ply_file_path", top["ply_file_path"])
-        if path := PhotoFinder(folder).find(file):
+        if path := FileFinder(folder).find(file):
             return path
         capture.warnings.append(
             f"{capture.path}: ignoring ply_file_path, since {folder / file} does not exist."
         )
-    return path if (path := folder / "points3d.ply").exists() else None
+    return FileFinder(folder).find("points3d.ply")

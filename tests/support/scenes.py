@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -162,3 +163,16 @@ def make_scene(views=12, width=48, height=36, points=300, alpha=False):
 def write_scene(folder, binary=False, **options):
     """Write a clean COLMAP scene and return its folder. The options are `make_scene`'s."""
     return make_scene(**options).write(folder, binary)
+
+
+def write_deep_png(path, values):
+    """[H, W, 1 to 4 channels] at 16 bits, which Pillow cannot write in colour."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    height, width, channels = values.shape
+    head = struct.pack(">IIBB3x", width, height, 16, [0, 4, 2, 6][channels - 1])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + head, b"IDAT" + zlib.compress(rows), b"IEND"]
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))

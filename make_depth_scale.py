@@ -1,0 +1,27 @@
+"""Write depth_params.json, which fits estimated depth maps to a COLMAP scene's points."""
+
+from pathlib import Path
+
+from arguments.command import CommandParser, run_command
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = CommandParser(description=__doc__)
+    parser.add_argument("--base_dir", type=Path, required=True, help="the scene's folder")
+    parser.add_argument(
+        "--depths_dir", type=Path, required=True, help="folder of inverse depth maps, as PNG"
+    )
+    parser.add_argument(
+        "--model_type",
+        choices=["bin", "txt"],
+        help="the model's files to read (default: bin if present, else txt)",
+    )
+    args = parser.parse_args(argv)
+
+    from scene.depth_scales import write_depth_scales
+
+    print(*write_depth_scales(args.base_dir, args.depths_dir, args.model_type), sep="\n")
+
+
+if __name__ == "__main__":
+    run_command(main)

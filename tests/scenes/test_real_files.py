@@ -1,0 +1,105 @@
+"""Files that other programs wrote."""
+
+import json
+from argparse import Namespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from scene import GaussianModel, Scene
+from scene.readers import colmap
+from scene.readers.layout import read_capture
+from scene.start import read_start_ply
+from tests.support.loading import cameras_of, load, pixels_of_points, planes_of
+
+
+@pytest.mark.parametrize(
+    ("name", "views", "lenses", "points"),
+    [
+        ("colmap_opencv", 8, 1, 0),
+        ("instant_ngp_fox", 67, 1, 0),
+        ("instant_ngp_per_frame", 42, 2, 0),
+        ("nerfstudio", 111, 1, 1409),
+        ("inria_output_with_exposure", 3, 1, 0),
+    ],
+)
+def test_json_samples_load_once_they_have_photos(data_dir, tmp_path, name, views, lenses, points):
+    for path in (data_dir / "formats" / name).glob("*.*"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    capture = read_capture(tmp_path)
+    for shot in capture.shots:
+        path = capture.photo_folder / shot.file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        size = shot.intrinsics.for_photo(0, 0).size
+        Image.new("RGB", (size[0] // 20, size[1] // 20), "red").save(path)
+    scene = load(tmp_path)
+    assert len(cameras_of(scene)) == views
+    assert f"Cameras: {lenses}," in "".join(scene.summary())
+    assert len(scene.points) == points if points else scene.points_path is None
+    assert scene.train_cameras[0].original_image[:, 9, 9].tolist() == pytest.approx(
+        [1, 0, 0], abs=0.01
+    )
+    assert not any("pose convention" in warning for warning in scene.warnings)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ("colmap_opencv/binary", "colmap_opencv/text"),
+        ("fox_distorted/sparse/0", "fox_distorted/text"),
+    ],
+)
+def test_binary_and_text_agree_and_points_project_onto_their_keypoints(data_dir, forms):
+    results = []
+    for folder in (data_dir / "formats" / form for form in forms):
+        path, images = colmap.read_images(folder, [], with_keypoints=True)
+        shots = colmap.make_shots(path, images, colmap.read_cameras(folder, []))
+        points = colmap.read_points(folder, [])
+        by_id = dict(zip(points.ids, points.xyz))
+        errors = []
+        for shot, image in zip(shots, images, strict=True):
+            seen = image.keypoints[np.isin(image.keypoints["point_id"], points.ids)]
+            local = (np.array([by_id[i] for i in seen["point_id"]]) - shot.position) @ shot.rotation
+            errors += list(np.hypot(*(shot.intrinsics.project(*local.T) - seen["xy"].T)))
+        assert np.median(errors) < 1.5  # the solves themselves are off by about a pixel
+        results.append(errors)
+    assert np.allclose(*results, atol=0.01)
+
+
+def test_the_distorted_fox_shows_its_points_colours(data_dir):
+    scene = load(data_dir / "formats/fox_distorted")
+    assert scene.warnings == [] and len(scene.points) == 800
+    camera = scene.train_cameras[0]
+    pixels = pixels_of_points(camera, scene.points)
+    inside = ((pixels > 0) & (pixels < (225, 400))).all(axis=1)
+    columns, rows = pixels[inside].astype(int).T
+    shown = camera.original_image[:, rows, columns].T.numpy()
+    assert np.median(np.abs(shown - scene.colors[inside])) < 0.08
+
+
+def test_a_trained_ply_is_a_start(data_dir):
+    start = read_start_ply(data_dir / "formats/inria_ply/point_cloud.ply", [])
+    assert (len(start.xyz), start.gaussians.sh_degree) == (1009, 3)
+
+
+def test_the_originals_model_folder_is_reproduced(data_dir, tmp_path):
+    golden = data_dir / "golden/fox_tiny_model"
+    args = Namespace(source_path=data_dir / "scenes/fox_tiny", model_path=tmp_path, eval=True)
+    scene = Scene(args, GaussianModel(3, device="cpu"), shuffle=False)
+    assert (tmp_path / "input.ply").read_bytes() == (golden / "input.ply").read_bytes()
+    ours, theirs = (
+        json.loads((folder / "cameras.json").read_text(), parse_float=lambda x: round(float(x), 8))
+        for folder in (tmp_path, golden)
+    )
+    assert json.dumps(ours) == json.dumps(theirs)
+    for index, camera in enumerate(scene.getTestCameras()):
+        truth = Image.open(golden / f"test/ours_1000/gt/{index:05}.png")
+        assert np.array_equal(planes_of(camera).color.permute(1, 2, 0), truth)
+
+
+def test_lego(data_dir):
+    scene = load(data_dir / "scenes/lego", white_background=True)
+    assert (len(scene.train_cameras), len(scene.test_cameras), scene.warnings) == (100, 25, [])
+    assert len({camera.image_name for camera in cameras_of(scene)}) == 125
+    assert scene.test_cameras[0].original_image[:, 0, 0].tolist() == [1, 1, 1]

@@ -1,0 +1,74 @@
+"""Loading a scene and comparing it with the clean one."""
+
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+
+from scene.errors import UserError
+from scene.loading import load_scene
+
+
+def load(folder, start_ply=None, trained_model=None, **options):
+    args = Namespace(source_path=str(folder), **{"eval": True, **options})
+    return load_scene(args, "cpu", start_ply=start_ply, trained_model=trained_model)
+
+
+def cameras_of(scene):
+    return scene.test_cameras + scene.train_cameras
+
+
+def named(scene, name):
+    return next(camera for camera in cameras_of(scene) if camera.image_name == name)
+
+
+def record_of(camera):
+    record = np.full(camera.source.layout.nbytes, 0xAB, np.uint8)
+    camera.source.decode_into(record)
+    return record
+
+
+def planes_of(camera):
+    return camera.source.layout.planes(torch.from_numpy(record_of(camera)))
+
+
+def lens_of(camera):
+    view = camera.view
+    return view.width, view.height, view.fx, view.fy, view.cx, view.cy
+
+
+def pixels_of_points(camera, points):
+    view = camera.view
+    x, y, z = (points @ view.world_to_camera[:, :3].T + view.world_to_camera[:, 3]).T
+    return np.column_stack([view.fx * x / z + view.cx, view.fy * y / z + view.cy])
+
+
+def assert_same(scene, clean, points=True, warnings=0):
+    assert len(scene.warnings) == warnings, scene.warnings
+    assert len(scene.test_cameras) == len(clean.test_cameras)
+    for camera, expected in zip(cameras_of(scene), cameras_of(clean), strict=True):
+        assert np.allclose(camera.view.world_to_camera, expected.view.world_to_camera, atol=1e-9)
+        assert lens_of(camera) == pytest.approx(lens_of(expected))
+        assert camera.source.layout == expected.source.layout
+        assert np.array_equal(record_of(camera), record_of(expected))
+    if points:
+        assert np.array_equal(scene.points, clean.points)
+        assert np.array_equal(scene.colors, clean.colors)
+
+
+def assert_stops(folder, *words, **options):
+    with pytest.raises(UserError) as caught:
+        load(folder, **options)
+    for word in words:
+        assert str(word) in str(caught.value)
+
+
+def assert_warns(scene, *words):
+    assert any(all(str(word) in line for word in words) for line in scene.warnings), scene.warnings
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))

@@ -1,0 +1,71 @@
+"""Every scene file that we parse, with a clean sample. Any bytes may only raise UserError."""
+
+import json
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from scene.errors import UserError
+from scene.frame import Frame, write_frame
+from scene.readers import colmap
+from tests.support.loading import cameras_of, load, record_of
+from tests.support.scenes import make_scene
+
+TARGETS = [
+    *(
+        f"sparse/0/{stem}{end}"
+        for end in colmap.SUFFIXES
+        for stem in ("cameras", "images", "points3D")
+    ),
+    "transforms.json",
+    "cameras.json",
+    "origin.json",
+    "sparse/0/depth_params.json",
+    "images/000.png",
+]
+
+
+class Target:
+    """A small scene in which one file is replaced, and then loaded and decoded in full."""
+
+    def __init__(self, folder, name):
+        self.folder, self.path, self.options = folder, Path(folder, name), {"eval": False}
+        tiny = make_scene(views=2, width=8, height=6, points=5)
+        lens = tiny.cameras[1]
+        tiny.write_images(folder / "images")
+        if name == "transforms.json":
+            content = {**tiny.transforms(), "camera_model": "OPENCV", "k1": 0.1}
+            content["frames"][0] |= {"mask_path": "images/001.png", "camera_angle_x": 0.8}
+            self.path.write_text(json.dumps({**content, "test_filenames": ["images/001.png"]}))
+        elif name in ("cameras.json", "origin.json"):
+            load(tiny.write(folder / "source")).write_inputs(folder)
+            write_frame(folder, Frame(np.ones(3), 0.1))
+        else:
+            if "cameras" in name:
+                tiny.cameras[1] = ("OPENCV", *lens[1:3], (*lens[3], 0.1, 0, 0, 0))
+            tiny.write(folder, binary=name.endswith(".bin"))
+        if name.endswith("images.txt"):
+            self.path.write_text(self.path.read_text().replace("\n\n", "\n1.5 2 3 4 5 -1\n"))
+        if name.endswith("depth_params.json"):
+            self.path.write_text(json.dumps({"000": {"scale": 2.0, "offset": 0.5}}))
+            self.options["depths"] = "images"
+        self.sample = self.path.read_bytes()
+        self.read()
+
+    def read(self):
+        scene = load(self.folder, **self.options)
+        assert np.isfinite(scene.points).all() and 0 < scene.extent < np.inf and scene.near > 0
+        "".join(scene.summary() + scene.warnings).encode()
+        for camera in cameras_of(scene):
+            assert camera.full_proj_transform.isfinite().all()
+            if camera.source.layout.pixels < 10_000:
+                record_of(camera)
+        if self.path.stem == "images":
+            colmap.read_images(self.path.parent, [], with_keypoints=True)
+
+    def feed(self, data):
+        self.path.write_bytes(data)
+        with suppress(UserError), warnings.catch_warnings(action="error", category=RuntimeWarning):
+            self.read()
