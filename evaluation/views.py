@@ -1,7 +1,6 @@
 """Renders beside their photos, one view at a time, while threads decode the next photos."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -39,25 +38,25 @@ def compare_views(
     brings a progress bar.
     """
     sources = [camera.source.for_scoring() for camera in cameras]
-    with closing(decoded(sources, description)) as records:
-        for record, camera, source in zip(records, cameras, sources, strict=True):
-            frame = renderer.render(
-                camera.view, background, sh_degree=sh_degree, depth_and_alpha=depth_and_alpha
-            )
-            image = frame.color
-            if exposures is not None and camera.image_name in exposures:
-                image = apply_exposure(image, exposures[camera.image_name].detach().to(image))
-            planes = source.layout.planes(torch.from_numpy(record).to(image.device))
-            image, truth = image.clamp(0, 1), planes.color / 255
-            if planes.alpha is not None:
-                behind = truth.new_tensor(list(background))[:, None, None]
-                truth = behind.lerp(truth, planes.alpha / 255)
-            if planes.mask is not None:
-                image, truth = (both * (planes.mask / 255) for both in (image, truth))
-            first = image.shape[2] // 2 if right_half else 0
-            parts = (image, *frame[1:])
-            frame = Frame._make(part if part is None else part[..., first:] for part in parts)
-            yield Comparison(camera, frame, truth[..., first:])
+    records = decoded(sources, description)
+    for record, camera, source in zip(records, cameras, sources, strict=True):
+        frame = renderer.render(
+            camera.view, background, sh_degree=sh_degree, depth_and_alpha=depth_and_alpha
+        )
+        image = frame.color
+        if exposures is not None and camera.image_name in exposures:
+            image = apply_exposure(image, exposures[camera.image_name].detach().to(image))
+        planes = source.layout.planes(torch.from_numpy(record).to(image.device))
+        image, truth = image.clamp(0, 1), planes.color / 255
+        if planes.alpha is not None:
+            behind = truth.new_tensor(list(background))[:, None, None]
+            truth = behind.lerp(truth, planes.alpha / 255)
+        if planes.mask is not None:
+            image, truth = (both * (planes.mask / 255) for both in (image, truth))
+        first = image.shape[2] // 2 if right_half else 0
+        parts = (image, *frame[1:])
+        frame = Frame._make(part if part is None else part[..., first:] for part in parts)
+        yield Comparison(camera, frame, truth[..., first:])
 
 
 def render_views(

@@ -124,7 +124,7 @@ class ReferenceStepper:
             depth = float(plan.depth_weights[index]) * error.mean()
         dissimilarity = 1 - ssim(image, truth)
         total = (1 - setup.ssim_weight) * absolute + setup.ssim_weight * dissimilarity + depth
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
 
         visible, sums = drawn.radii > 0, self.state.statistics[: self.state.count]
         if wanted != Statistics.NONE:
