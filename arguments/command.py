@@ -41,7 +41,7 @@ def command_line(script: str, *arguments: str | os.PathLike[str]) -> str:
     sibling = started.parent / f"{script}.py"
     in_checkout = started.suffix == ".py" and sibling.is_file()
     words = ["python", str(sibling)] if in_checkout else ["splatwright", script]
-    words += map(os.fspath, arguments)
+    words += [os.fspath(argument) for argument in arguments]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 

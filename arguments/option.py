@@ -130,7 +130,8 @@ def options_of(group: Any) -> Mapping[str, Option]:
 
 def build(group: type[T], values: Mapping[str, Any]) -> T:
     """The group with those of the values that are its own, and defaults for the rest."""
-    return group(**{name: values[name] for name in options_of(group) if name in values})
+    kind: Any = group
+    return group(**{name: values[name] for name in options_of(kind) if name in values})
 
 
 def checked_values(options: Iterable[Option], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from scene.images.options import parse_data_device, parse_size
-
 from diff_gaussian_rasterization.backends import BACKENDS
+from scene.images.options import parse_data_device, parse_size
 
 from .option import option, original
 from .presets import DEFAULT_PRESET, PRESETS

@@ -2,7 +2,9 @@
 
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -22,8 +24,7 @@ class Console:
     def plain(self, *lines: str) -> None:
         """Without the time stamp: for tables, and for commands to copy."""
         if not self.quiet:
-            tqdm.write("\n".join(lines), file=sys.stdout)
-            sys.stdout.flush()
+            _write("\n".join(lines), sys.stdout)
 
     def warn(self, *warnings: str) -> None:
         for warning in warnings:
@@ -31,4 +32,12 @@ class Console:
 
     def alert(self, text: str) -> None:
         """To stderr, even when quiet."""
-        tqdm.write(text, file=sys.stderr)
+        _write(text, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    """Neither a closed terminal nor a name that it cannot show may cost the run."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(OSError):
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -146,7 +146,7 @@ class Profiler:
 
 def kernel_seconds(events: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """GPU time by stage, from a torch trace. Copies are left out: they run beside the kernels."""
-    seconds: dict[str, float] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
     for event in events:
         if event.get("cat") in ("kernel", "gpu_memset"):
             name = event["name"].removeprefix("void ")

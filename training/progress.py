@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -63,7 +64,8 @@ class Progress:
     def close(self) -> None:
         self.catch_up()
         self._show()
-        self._bar.close()
+        with suppress(OSError):
+            self._bar.close()
 
     def _write(
         self, iterations: np.ndarray, losses: StepLosses, ended: float, seconds: float, first: int
@@ -100,4 +102,5 @@ class Progress:
         self._shown_wait, self._step_seconds = wait, 0.0
         postfix = f"loss {self.loss:.4f}, {self._gaussians:,} Gaussians, {format_size(memory)}"
         self._bar.set_postfix_str(postfix, refresh=False)
-        self._bar.update(advance)
+        with suppress(OSError):  # the reader of a pipe has gone
+            self._bar.update(advance)

@@ -6,9 +6,7 @@ import numpy as np
 
 from arguments.optimization import OptimizationOptions
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings, Group
-from scene.schedules import get_expon_lr_func
-
-HIGHER_SH_SLOWDOWN = 20
+from scene.schedules import HIGHER_SH_SLOWDOWN, get_expon_lr_func
 
 
 class Schedule:

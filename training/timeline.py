@@ -1,7 +1,7 @@
 """Where a run's time goes, as the host sees it."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Timeline:
         self.intervals.append(Interval(name, time.perf_counter() - seconds, seconds))
 
     def totals(self) -> dict[str, float]:
-        totals: dict[str, float] = Counter()
+        totals: dict[str, float] = defaultdict(float)
         for name, _, seconds in self.intervals:
             totals[name] += seconds
         return totals

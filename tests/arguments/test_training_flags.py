@@ -1,0 +1,145 @@
+import re
+
+import pytest
+
+from arguments import presets
+from arguments.training import OPTIONS, parse_flags, resolve
+from scene.errors import UserError
+
+ORIGINAL_DEFAULTS = {
+    "sh_degree": 3, "source_path": "", "model_path": "", "images": "images", "depths": "",
+    "resolution": -1, "white_background": False, "train_test_exp": False, "eval": False,
+    "convert_SHs_python": False, "compute_cov3D_python": False, "debug": False,
+    "antialiasing": False, "iterations": 30000, "position_lr_init": 0.00016,
+    "position_lr_final": 0.0000016, "position_lr_delay_mult": 0.01, "position_lr_max_steps": 30000,
+    "feature_lr": 0.0025, "opacity_lr": 0.025, "scaling_lr": 0.005, "rotation_lr": 0.001,
+    "exposure_lr_init": 0.01, "exposure_lr_final": 0.001, "exposure_lr_delay_steps": 0,
+    "exposure_lr_delay_mult": 0.0, "percent_dense": 0.01, "lambda_dssim": 0.2,
+    "densification_interval": 100, "opacity_reset_interval": 3000, "densify_from_iter": 500,
+    "densify_until_iter": 15000, "densify_grad_threshold": 0.0002, "depth_l1_weight_init": 1.0,
+    "depth_l1_weight_final": 0.01, "random_background": False, "optimizer_type": "default",
+    "ip": "127.0.0.1", "port": 6009, "disable_viewer": False, "debug_from": -1,
+    "detect_anomaly": False, "test_iterations": (7000, 30000), "save_iterations": (7000, 30000),
+    "checkpoint_iterations": (), "start_checkpoint": None, "quiet": False,
+}  # fmt: skip
+
+
+def values(line, stored=None):
+    return resolve(parse_flags(line.split()), stored).values()
+
+
+@pytest.fixture
+def short_preset(monkeypatch):
+    recipe = {"iterations": 3000, "densify_until_iter": 1000, "antialiasing": True, "opacity_lr": 1}
+    monkeypatch.setitem(presets.PRESETS, "short", presets.Preset("for tests", recipe))
+    monkeypatch.setitem(vars(OPTIONS["preset"]), "choices", ("original", "short"))
+
+
+def test_the_originals_flags_and_defaults():
+    assert values("").items() >= ORIGINAL_DEFAULTS.items()
+    marked = {name for name, option in OPTIONS.items() if option.in_original}
+    assert marked == {*ORIGINAL_DEFAULTS, "data_device"}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--iteration 7", {"iterations": 7}),
+        ("--res=2 --sh 1", {"resolution": 2, "sh_degree": 1}),  # though --resume is ours
+        ("--resu", {"resume": True}),
+        ("--densify mcmc", {"densify": "mcmc"}),
+        (
+            "-r -1 -w -i images_4",
+            {"resolution": -1, "white_background": True, "images": "images_4"},
+        ),
+        ("--test_iterations -1", {"test_iterations": [-1]}),
+        (
+            "--vram_budget 6G --data_device cuda:1",
+            {"vram_budget": 6 << 30, "data_device": "cuda:1"},
+        ),
+    ],
+)
+def test_spellings(line, expected):
+    assert parse_flags(line.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "allowed"),
+    [
+        ("--resolution 0", "1, 2, 4 or 8"),
+        ("--sh_degree 9", "from 0 to 3"),
+        ("--data_device gpu", "auto, cuda, cuda:N, cpu, disk"),
+        ("--iterations 0", "from 1 to"),
+        ("--iterations 1.5", "whole number"),
+        ("--feature_lr nan", "at least 0"),
+        ("--feature_lr inf", "at least 0"),
+        ("--lambda_dssim 2", "from 0 to 1"),
+        ("--densification_interval 0", "at least 1"),
+        ("--optimizer_type sgd", "default, sparse_adam"),
+        ("--vram_budget 6", "6G"),
+        ("--port 70000", "65535"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(line, allowed, capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse_flags(line.split())
+    message = capsys.readouterr().err
+    assert stop.value.code == 2
+    assert line.split()[0] in message and allowed in message and message.count("\n") == 1
+
+
+@pytest.mark.parametrize("flags", [{"sh_degree": "3"}, {"eval": 1}, {"iteratons": 5}])
+def test_a_program_is_checked_like_a_command_line(flags):
+    with pytest.raises(UserError, match=next(iter(flags))):
+        resolve(flags)
+
+
+def test_help_shows_each_flag_with_its_default(capsys):
+    with pytest.raises(SystemExit):
+        parse_flags(["--help"])
+    entries = re.split(r"\n  --", capsys.readouterr().out)[1:]
+    assert {re.match(r"\w+", entry)[0] for entry in entries} == set(OPTIONS)
+    assert all("(default:" in entry for entry in entries)
+
+
+@pytest.mark.parametrize("name", presets.PRESETS)
+@pytest.mark.parametrize("length", ["", "--iterations 1", "--iterations 100000"])
+def test_each_preset_gives_allowed_values_at_any_length(name, length):
+    assert set(presets.PRESETS[name].values) <= set(OPTIONS)
+    assert values(f"--preset {name} {length}")["preset"] == name
+
+
+def test_the_original_recipe_does_not_scale_with_iterations():
+    short = values("--iterations 50")
+    assert short["densify_until_iter"] == 15000
+    assert short["test_iterations"] == (50, 7000, 30000)
+
+
+def test_a_preset_scales_with_iterations_and_yields_to_flags(short_preset):
+    assert values("--preset short")["save_iterations"] == (700, 3000)
+    long = values("--preset short --iterations 6000 --densify_from_iter 30 --no_antialiasing")
+    assert (long["densify_until_iter"], long["densification_interval"]) == (2000, 200)
+    assert (long["densify_from_iter"], long["opacity_lr"], long["antialiasing"]) == (30, 1, False)
+    assert long["save_iterations"] == (1400, 6000)
+
+
+def test_steps_scaler_stretches_the_recipe_but_not_typed_save_steps():
+    half = values("--steps_scaler 0.5 --save_iterations 100")
+    assert (half["iterations"], half["sh_degree_interval"]) == (15000, 500)
+    assert (half["test_iterations"], half["save_iterations"]) == ((3500, 15000), (100,))
+    assert (half["exposure_lr_delay_steps"], half["feature_lr"]) == (0, 0.0025)
+
+
+def test_a_resumed_run_keeps_its_values(short_preset):
+    line = "--preset short --iterations 600 --steps_scaler 2 --seed 4"
+    stored = resolve(parse_flags(line.split())).stored_values()
+    assert values("", stored) == values(line, stored) == values(line)
+    assert values("--iterations 900", stored) == values(line) | {"iterations": 1800}
+    with pytest.raises(UserError, match=r"--preset short .* original"):
+        values("--preset original", stored)
+
+
+def test_flags_without_effect_say_so():
+    assert resolve({}).without_effect() == []
+    (line,) = resolve({"detect_anomaly": True}).without_effect()
+    assert line.startswith("--detect_anomaly has no effect")
