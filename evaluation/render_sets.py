@@ -41,8 +41,10 @@ def render_model(args: Namespace) -> None:
     model_path = Path(args.model_path)
     iteration = find_iteration(model_path, args.iteration)
     choice = choose(args.backend, args.device)
-    for line in [*choice.describe(), f"Rendering {model_path} at iteration {iteration}"]:
-        log(line)
+    log(choice.describe()[0])
+    for warning in choice.warnings:
+        _warn(f"{warning}.")
+    log(f"Rendering {model_path} at iteration {iteration}")
     scene = _load_scene(args, choice.device)
     if args.skip_train and not scene.test_cameras and not video:
         raise UserError(NO_TEST_VIEWS)

@@ -37,7 +37,7 @@ def view(source: ModelSource, choice: Choice, ip: str, port: int) -> None:
         layout = viewpoints.layout_of([camera.view for camera in cameras])
     else:
         low, high = edits.usual_box(raw)
-        distance = 1.2 * float(np.linalg.norm(high - low)) or 1.0
+        distance = 1.4 * float(np.linalg.norm(high - low)) or 1.0
         layout = viewpoints.Layout(edits.PLY_UP, (low + high) / 2, distance)
     if source.up is not None:
         layout = layout._replace(up=source.up)

@@ -8,6 +8,7 @@ import torch
 
 from arguments import OptimizationParams
 from diff_gaussian_rasterization.geometry import build_scaling_rotation
+from evaluation.scores import ssim
 from gaussian_renderer import GaussianModel, render
 from scene.cameras import MiniCam
 from scene.errors import UserError
@@ -40,7 +41,7 @@ def take_step(model):
 
 
 def draw(model, backend="reference", *arguments, flags=(), **keywords):
-    view = torch.eye(4)
+    view = torch.eye(4, device="cpu")
     view[3, 2] = 4
     full = view @ getProjectionMatrix(0.01, 100, 0.7, 0.6).T
     camera = MiniCam(24, 20, 0.6, 0.7, 0.01, 100, view.to(model.device), full.to(model.device))
@@ -181,3 +182,20 @@ def test_override_colour_in_both_call_forms():
     for arguments in [(1.0, white), (1.0, True, white)]:
         drawn = draw(model, "reference", *arguments)
         torch.testing.assert_close(drawn["render"], drawn["alpha"].expand(3, -1, -1))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_nothing_is_made_on_the_default_device(backend):
+    device_for(backend)
+    model = GaussianModel(3, "sparse_adam", "cpu")
+    cloud = BasicPointCloud(*np.random.default_rng(0).random((2, 20, 3)))
+    with torch.device("meta"):
+        model.create_from_pcd(cloud, [], 1.0)
+        model.training_setup(default_options())
+        drawn = draw(model, backend, use_trained_exp=True)
+        (1 - ssim(drawn["render"], drawn["render"].detach() / 2)).backward()
+        model.optimizer.step(drawn["radii"] > 0, 20)
+        model.add_densification_stats(drawn["viewspace_points"], drawn["visibility_filter"])
+        model.densify_and_prune(1e-9, 0.005, 1.0, None)
+        model.reset_opacity()
+    assert len(model.get_xyz) == 40 and model.get_xyz.isfinite().all()
