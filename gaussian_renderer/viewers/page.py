@@ -3,6 +3,7 @@
 import errno
 import threading
 from concurrent.futures import CancelledError
+from contextlib import redirect_stdout
 
 import viser
 
@@ -23,9 +24,9 @@ class Page:
         self._tabs: dict[int, Tab] = {}
         self._watched, self._closed = threading.Event(), threading.Event()
         self._paused = False
-        self._server = server = viser.ViserServer(
-            ip, _free_port(ip, port), label="Splatwright", verbose=False
-        )
+        with redirect_stdout(None):  # viser prints a banner, verbose or not
+            server = viser.ViserServer(ip, _free_port(ip, port), label="Splatwright", verbose=False)
+        self._server = server
         # The share button would publish the page through a third party's server.
         server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
         self._stage.prepare(server)
@@ -45,7 +46,8 @@ class Page:
         for tab in self._tabs.copy().values():
             tab.close()
             tab.join()
-        self._server.stop()
+        with redirect_stdout(None):
+            self._server.stop()
 
     def _add_panel(self, gui: viser.GuiApi) -> None:
         training = self._host.subject.save is not None

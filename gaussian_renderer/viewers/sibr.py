@@ -125,10 +125,12 @@ class SibrListener:
         if request is not None:
 
             def draw() -> torch.Tensor:
+                host.attend(connection, request.hold)
                 color = host.render(request.view, scale=request.scale).color
                 return (255 * color.clamp(0, 1)).byte().permute(1, 2, 0).contiguous().cpu()
 
-            host.attend(connection, request.hold)
+            if request.hold is not Hold.NEVER:  # letting go sooner could end the run unanswered
+                host.attend(connection, request.hold)
             connection.sendall(host.call(draw).numpy().data.cast("B"))
         path = subject.source_path.encode(errors="replace")
         connection.sendall(_LENGTH.pack(len(path)) + path)

@@ -22,7 +22,7 @@ _SETTLE_SECONDS = 0.25  # without motion, before a sharp frame is drawn
 _REFRESH_SECONDS = 0.5  # between frames of a still camera while the model changes
 _MOVING_SECONDS, _STILL_SECONDS = 0.07, 1.0  # the longest wait that one frame should cause
 _SMALLEST_SIDE, _FIRST_SIDE, _LARGEST_SIDE = 256, 640, 2048
-_PANEL_SHARE = 0.25  # of the window's width, kept clear beside a photo
+_PANEL_SHARE = 1 / 3  # of the window's width, kept clear beside a photo
 _HELP = (
     "Drag to turn, right-drag to slide, scroll to zoom. "
     "Fly with **W A S D**, and **Q E** for down and up."

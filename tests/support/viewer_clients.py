@@ -81,7 +81,7 @@ class SibrClient:
 class PageClient:
     """Speaks viser's messages as a browser would. Keeps controls by label, and the last frame."""
 
-    def __init__(self, port, size=(160, 100)):
+    def __init__(self, port, size=(180, 100)):
         import viser
         from websockets.sync.client import connect
 

@@ -14,6 +14,7 @@ from scene import viewpoints
 from scene.errors import UserError
 from scene.loading import load_scene
 from tests.support.scenes import write_scene
+from tests.support.splats import orbit_view
 from tests.support.viewer_clients import LOOPBACK, PageClient, wait_until
 
 pytest.importorskip("viser")
@@ -25,9 +26,14 @@ NAME = "<img src=x onerror=alert(1)> **a** {b} 여우.png"
 @pytest.fixture(scope="module")
 def cameras(tmp_path_factory):
     folder = write_scene(tmp_path_factory.mktemp("scene"), views=8)
-    cameras = load_scene(Namespace(source_path=folder), "cpu").train_cameras
-    cameras[0].image_name = NAME
-    return cameras
+    loaded = load_scene(Namespace(source_path=folder), "cpu").train_cameras
+    # A level ring, so that each camera sees the frusta across from it.
+    views = [orbit_view(0.3 + index * np.pi / 4, 48, 36) for index in range(8)]
+    names = [NAME, *(camera.image_name for camera in loaded[1:])]
+    return [
+        Namespace(view=viewpoints.with_lens(view, 48, 36, 0.7), source=c.source, image_name=name)
+        for view, c, name in zip(views, loaded, names)
+    ]
 
 
 @pytest.fixture
@@ -141,7 +147,7 @@ def browser_page():
         driver.chromium.launch(executable_path=program, args=flags) as browser,
     ):
         page = browser.new_page(viewport={"width": 900, "height": 400})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         yield page
 
 
@@ -150,9 +156,12 @@ def test_in_a_browser(run, cameras, browser_page, tmp_path):
     page.on("dialog", lambda dialog: (alarms.append(dialog.message), dialog.dismiss()))
     page.on("pageerror", lambda error: alarms.append(str(error)))
 
+    def texts():
+        return page.locator("input").evaluate_all("inputs => inputs.map(input => input.value)")
+
     def shows(camera):
         page.screenshot(path=tmp_path / "page.png")
-        left = np.s_[:, :560]  # clear of the panel
+        left = np.s_[160:, :560]  # clear of the panel, and of a notice about software WebGL
         shot = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
         return alike(shot[left], seen_from(run, camera, (900, 400))[left])
 
@@ -160,20 +169,11 @@ def test_in_a_browser(run, cameras, browser_page, tmp_path):
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("button", name="Resume").wait_for()
     assert not run.advances(0.2)
-    wait_until(lambda: shows(cameras[0]), 120)
-    image_name = page.get_by_label("Image", exact=True)
-    assert image_name.input_value() == NAME
+    wait_until(lambda: shows(cameras[0]), 60)
+    assert NAME in texts()
 
-    # Click the frustum that is nearest to the middle of the window.
-    first = viewpoints.with_lens(cameras[0].view, 900, 400, viewpoints.fov_y_of(cameras[0].view))
-    points = [first.world_to_camera @ [*camera.view.position, 1] for camera in cameras[1:]]
-    pixels = [first.fx * point[:2] / point[2] for point in points]
-    nearest = int(np.argmin([np.hypot(*pixel) for pixel in pixels]))
-    chosen = cameras[1 + nearest]
-    x, y, z = (
-        points[nearest] + first.world_to_camera[:, :3] @ chosen.view.world_to_camera[2, :3] / 20
-    )
-    page.mouse.click(450 + first.fx * x / z, 200 + first.fy * y / z)
-    wait_until(lambda: image_name.input_value() == chosen.image_name, 120)
-    wait_until(lambda: shows(chosen), 120)
+    page.mouse.click(450, 200)  # on the frustum straight across the ring
+    chosen = cameras[4]
+    wait_until(lambda: chosen.image_name in texts(), 60)
+    wait_until(lambda: shows(chosen), 60)
     assert alarms == []
