@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .option import option, original
+from .presets import STRATEGY_VALUES
 
 MAX_ITERATIONS = 10_000_000
 
@@ -31,10 +32,14 @@ class OptimizationOptions:
         low=1,
         counts_iterations=True,
     )
-    feature_lr: float = original(0.0025, "rate of the base colour; higher SH bands get 1/20 of it")
+    feature_lr: float = original(0.0025, "rate of the base colour")
+    higher_sh_lr_share: float = option(0.05, "rate of the higher SH bands, as a share of that")
     opacity_lr: float = original(0.025, "rate of the opacity")
     scaling_lr: float = original(0.005, "rate of the scales")
     rotation_lr: float = original(0.001, "rate of the rotation")
+    cooldown: float = option(
+        0.0, "last share of the run, over which all those rates fall evenly to zero", high=1
+    )
     exposure_lr_init: float = original(0.01, "first exposure rate")
     exposure_lr_final: float = original(0.001, "last exposure rate")
     exposure_lr_delay_steps: int = original(
@@ -45,12 +50,19 @@ class OptimizationOptions:
         1000, "iterations after which another SH band is trained", low=1, counts_iterations=True
     )
 
+    coarse_until_iter: int = option(
+        0, "train on shrunk images up to this iteration", counts_iterations=True
+    )
+    coarse_factor: int = option(
+        4, "shrink them by this at first, then by less; small images by less", low=1, high=16
+    )
+
     lambda_dssim: float = original(0.2, "weight of SSIM in the loss; L1 has the rest", high=1)
     depth_l1_weight_init: float = original(1.0, "first weight of the depth loss")
     depth_l1_weight_final: float = original(0.01, "last weight of the depth loss")
     random_background: bool = original(False, "train each image on a background of a random colour")
 
-    densify: str = option("original", "how Gaussians come and go", choices=("original", "mcmc"))
+    densify: str = option("original", "how Gaussians come and go", choices=tuple(STRATEGY_VALUES))
     cap_max: int | None = option(None, "hard limit on the number of Gaussians", low=1)
     densify_from_iter: int = original(
         500, "densify after this iteration", low=-1, counts_iterations=True
@@ -64,9 +76,26 @@ class OptimizationOptions:
     opacity_reset_interval: int = original(
         3000, "iterations between opacity resets", low=1, counts_iterations=True
     )
+    opacity_reset_value: float = option(
+        0.01, "opacity to which a reset lowers every Gaussian; 1 for no resets", low=1e-6, high=1
+    )
     densify_grad_threshold: float = original(
         0.0002, "mean screen-space gradient from which a Gaussian is cloned or split"
     )
     percent_dense: float = original(
         0.01, "size, in scene extents, above which a Gaussian is split and not cloned"
     )
+    budget_factor: float = option(
+        90.0,
+        "without --cap_max, mcmc and long_axis grow to this many Gaussians times the square root "
+        "of the pixels in all training views",
+    )
+    split_threshold: float = option(
+        0.0004, "long_axis: mean absolute gradient from which a Gaussian may be split"
+    )
+    opacity_fade: float = option(
+        0.1, "long_axis: fall in the opacity's logit at each densification, for Gaussians in view"
+    )
+    opacity_reg: float = option(0.0, "weight of the mean opacity in the loss (mcmc: 0.01)")
+    scale_reg: float = option(0.0, "weight of the mean scale in the loss (mcmc: 0.01)")
+    noise_lr: float = option(0.0, "strength of faint Gaussians' random walk (mcmc: 500000)")

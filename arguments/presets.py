@@ -19,4 +19,38 @@ class Preset:
 
 PRESETS = {
     "original": Preset("the published recipe", {}),
+    "fast": Preset(
+        "the original's quality in the least time",
+        {
+            "iterations": 12_000,
+            "densify": "long_axis",
+            "densify_from_iter": 200,
+            "densify_until_iter": 8_000,
+            "position_lr_init": 0.0001,
+            "position_lr_final": 0.000005,
+            "position_lr_max_steps": 12_000,
+            "higher_sh_lr_share": 0.2,
+            "sh_degree_interval": 400,
+            "cooldown": 0.25,
+            "coarse_until_iter": 4_000,
+        },
+    ),
+    "quality": Preset(
+        "the best quality, in about the time that other trainers need for the published recipe",
+        {"iterations": 60_000, "densify": "long_axis"},
+    ),
+}
+
+# What a strategy needs in order to work as published. Presets and flags override it.
+STRATEGY_VALUES: Mapping[str, Mapping[str, Any]] = {
+    "original": {},
+    "mcmc": {
+        "densify_until_iter": 25_000,
+        "opacity_lr": 0.05,
+        "opacity_reset_value": 1.0,
+        "opacity_reg": 0.01,
+        "scale_reg": 0.01,
+        "noise_lr": 500_000.0,
+    },
+    "long_axis": {"opacity_reset_value": 1.0},
 }

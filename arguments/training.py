@@ -19,7 +19,7 @@ from .options import (
     RunOptions,
     ViewerOptions,
 )
-from .presets import DEFAULT_PRESET, PRESETS
+from .presets import DEFAULT_PRESET, PRESETS, STRATEGY_VALUES
 
 _GROUPS = {
     "Scene and model": ModelOptions,
@@ -111,6 +111,8 @@ def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -
 def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
     name = given.get("preset", DEFAULT_PRESET)
     values = {key: member.default for key, member in OPTIONS.items()}
+    strategy = given.get("densify", PRESETS[name].values.get("densify", values["densify"]))
+    values |= STRATEGY_VALUES[strategy]
     counting = [member for member in OPTIONS.values() if member.counts_iterations]
 
     def stretch(members: list[Option], factor: float) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from arguments.optimization import OptimizationOptions
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings, Group
-from scene.schedules import HIGHER_SH_SLOWDOWN, get_expon_lr_func
+from scene.schedules import get_expon_lr_func
 
 
 class Schedule:
@@ -28,10 +28,13 @@ class Schedule:
             max_steps=options.position_lr_max_steps,
         )(reached)
         rates[:, Group.BASE_COLOR] = options.feature_lr
-        rates[:, Group.HIGHER_SH] = options.feature_lr / HIGHER_SH_SLOWDOWN
+        rates[:, Group.HIGHER_SH] = options.feature_lr * options.higher_sh_lr_share
         rates[:, Group.OPACITY] = options.opacity_lr
         rates[:, Group.SCALE] = options.scaling_lr
         rates[:, Group.ROTATION] = options.rotation_lr
+        if options.cooldown:
+            left = 1 - np.arange(self.steps) / self.steps
+            rates *= np.minimum(left / options.cooldown, 1)[:, None]
         single = AdamSettings()
         settings = AdamSettings(
             single.beta1**batch,

@@ -29,11 +29,6 @@ class Launcher(Protocol):
     def record(self, run: Callable[[], None]) -> Callable[[], None]: ...
 
 
-class _Recording(threading.local):
-    side_stream: torch.cuda.Stream | None = None  # set while this thread records a graph
-    forked = False
-
-
 class DriverLauncher:
     def __init__(self, device: torch.device, driver: Any = None) -> None:
         properties = torch.cuda.get_device_properties(device)
@@ -44,7 +39,11 @@ class DriverLauncher:
         self.device = device
         self.multiprocessors: int = properties.multi_processor_count
         self._driver = driver
-        self._recording = _Recording()
+        self._recording = threading.Lock()
+        self._recorder: int | None = None  # the thread that holds it
+        self._main_stream = torch.cuda.Stream(device, priority=-1)
+        self._side_stream = torch.cuda.Stream(device)
+        self._forked = False
         self._call("cuInit", 0)
         handle = self._call("cuDeviceGet", device.index)
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
@@ -73,7 +72,7 @@ class DriverLauncher:
         config.gridDimX, config.blockDimX = blocks, threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.hStream = self._driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
-        if self._early_launch and self._recording.side_stream is not None:
+        if self._early_launch and self._is_recording():
             config.attrs, config.numAttrs = self._early_launch, 1
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         with self._own_context():
@@ -83,37 +82,38 @@ class DriverLauncher:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         # Only graphs branch: outside them the extra calls would cost more than they save.
-        side = self._recording.side_stream
-        if side is None:
+        if not self._is_recording():
             yield
             return
-        side.wait_stream(torch.cuda.current_stream(self.device))
-        self._recording.forked = True
-        with torch.cuda.stream(side):
+        self._side_stream.wait_stream(self._main_stream)
+        self._forked = True
+        with torch.cuda.stream(self._side_stream):
             yield
 
     def rejoin(self) -> None:
-        if self._recording.forked and self._recording.side_stream is not None:
-            torch.cuda.current_stream(self.device).wait_stream(self._recording.side_stream)
-            self._recording.forked = False
+        if self._is_recording() and self._forked:
+            self._main_stream.wait_stream(self._side_stream)
+            self._forked = False
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
         graph = torch.cuda.CUDAGraph()
         current = torch.cuda.current_stream(self.device)
-        capturing = torch.cuda.Stream(self.device, priority=-1)
-        capturing.wait_stream(current)
-        with torch.cuda.device(self.device), torch.cuda.stream(capturing):
-            self._recording.side_stream = torch.cuda.Stream(self.device)
+        with self._recording, torch.cuda.device(self.device), torch.cuda.stream(self._main_stream):
+            self._main_stream.wait_stream(current)
             graph.capture_begin(capture_error_mode="thread_local")
+            self._recorder = threading.get_ident()
             try:
                 run()
-                self.rejoin()
             finally:
-                self._recording.side_stream, self._recording.forked = None, False
+                self.rejoin()
+                self._recorder = None
                 graph.capture_end()
-        current.wait_stream(capturing)
+            current.wait_stream(self._main_stream)
         return graph.replay
+
+    def _is_recording(self) -> bool:
+        return self._recorder == threading.get_ident()
 
     @contextlib.contextmanager
     def _own_context(self) -> Iterator[None]:

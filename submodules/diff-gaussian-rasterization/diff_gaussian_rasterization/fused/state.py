@@ -157,7 +157,7 @@ class GaussianState:
         self.geometry[rows, columns] = values
         self.geometry_moments[rows, columns] = 0
 
-    def shift_geometry(self, columns: slice, rows: Tensor | slice, change: Tensor) -> None:
+    def shift_geometry(self, columns: slice, rows: Tensor | slice, change: Tensor | float) -> None:
         """Add to current values, and keep their moments."""
         self.geometry[rows, columns] += change
 

@@ -1,0 +1,136 @@
+"""Each kernel's time in a training step, and the rendering rate, on a trained model.
+
+    python benchmarks/kernels.py MODEL_FOLDER [--ncu]
+
+The learning rates are zero, so every step does the work of the last steps of a run. With --ncu the
+script runs itself under Nsight Compute, and adds how near each kernel comes to the GPU's limits.
+"""
+
+import argparse
+import csv
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from arguments.cfg_args import read_cfg_args
+from diff_gaussian_rasterization.backends import choose
+from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings, Group
+from diff_gaussian_rasterization.fused.factory import make_renderer, make_stepper
+from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
+from diff_gaussian_rasterization.fused.step import Statistics, StepPlan, StepSettings, StepSetup
+from scene.formats.ply import read_gaussians
+from scene.images.stream import decoded
+from scene.loading import load_scene
+from scene.saved_models import find_iteration, ply_path
+
+STEPS = 100
+LIMITS = {
+    "issue": "sm__inst_issued.avg.pct_of_peak_sustained_elapsed",
+    "DRAM": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+    "L1, shared": "l1tex__throughput.avg.pct_of_peak_sustained_elapsed",
+}
+DURATION = "gpu__time_duration.sum"
+
+
+class LateTraining:
+    """A trained model's steps over `STEPS` views spread through its scene."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        cameras = load_scene(read_cfg_args(folder), device, trained_model=folder).train_cameras
+        cameras = [cameras[i] for i in np.unique(np.arange(STEPS) * len(cameras) // STEPS)]
+        records = list(decoded([camera.source for camera in cameras]))
+        self.targets = torch.from_numpy(np.concatenate(records)).to(device)
+        self.offsets = np.cumsum([0, *map(len, records)])
+        self.raw = read_gaussians(ply_path(folder, find_iteration(folder)))
+        schedule = AdamSchedule(np.zeros((100_000, len(Group))), AdamSettings())
+        self.state = GaussianState.from_raw(self.raw, schedule, device)
+        self.setup = StepSetup([c.view for c in cameras], [c.source.layout for c in cameras])
+        self.stepper = make_stepper("auto", self.state, self.setup)
+
+    def seconds_a_step(self, steps: int = STEPS, statistics: Statistics = Statistics.NONE) -> float:
+        views = np.arange(steps)[:, None] % len(self.setup.views)
+        zeros, backgrounds = np.zeros(steps), np.zeros((steps, 1, 3))
+        settings = StepSettings(statistics)
+        plan = StepPlan(
+            views, self.targets, self.offsets[views], backgrounds, zeros, zeros, 3, settings
+        )
+        while True:
+            self.stepper.begin(plan)
+            began = time.perf_counter()
+            for _ in range(steps):
+                self.stepper.step()
+            if len(self.stepper.finish().total) == steps:
+                return (time.perf_counter() - began) / steps
+
+    def kernel_seconds(self) -> dict[str, float]:
+        """Kernels on parallel branches overlap, so these add up to more than the step."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.seconds_a_step()
+        totals = {event.key: event.device_time_total for event in profile.key_averages()}
+        return {name: total / STEPS / 1e6 for name, total in totals.items() if total > STEPS}
+
+    def visible_share(self) -> float:
+        self.state.statistics.zero_()
+        self.seconds_a_step(statistics=Statistics.GRADIENT)
+        return self.state.statistics[:, Statistic.VIEWS].mean().item() / STEPS
+
+    def frames_a_second(self) -> float:
+        """One frame at a time, each complete before the next is asked for."""
+        renderer = make_renderer("auto", self.raw, self.state.device)
+        for _ in range(2):
+            began = time.perf_counter()
+            for view in self.setup.views:
+                renderer.render(view, (0, 0, 0))
+        return len(self.setup.views) / (time.perf_counter() - began)
+
+
+def print_limits(folder: Path) -> None:
+    command = ["ncu", "--csv", "--clock-control", "none", "--profile-from-start", "off"]
+    command += ["--print-units", "base", "--metrics", ",".join([DURATION, *LIMITS.values()])]
+    command += [sys.executable, __file__, str(folder), "--under_ncu"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    values: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in csv.DictReader(line for line in lines if line.startswith('"')):
+        value = float(row["Metric Value"].replace(",", ""))
+        values[row["Kernel Name"], row["Metric Name"]].append(value)
+    print(f"{'Alone, with cold caches':<28}{'µs':>8}" + "".join(f"{x:>12}" for x in LIMITS))
+    for kernel in dict.fromkeys(name for name, _ in values if "::" not in name):
+        times = values[kernel, DURATION]
+        shares = (np.average(values[kernel, metric], weights=times) for metric in LIMITS.values())
+        print(f"{kernel:<28.28}{sum(times) / 2e3:8.1f}" + "".join(f"{x:11.0f}%" for x in shares))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--ncu", action="store_true")
+    parser.add_argument("--under_ncu", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.ncu:
+        print_limits(args.folder)
+        return
+    choice = choose()
+    late = LateTraining(args.folder, choice.device)
+    late.seconds_a_step()
+    if args.under_ncu:
+        with torch.cuda.profiler.profile():
+            late.seconds_a_step(2)
+        return
+    print(*choice.describe(), sep="\n")
+    print(f"{late.state.count:,} Gaussians, {late.visible_share():.0%} of them in a view")
+    print(f"{'step':<28}{1e6 * late.seconds_a_step():8.1f} µs")
+    if choice.backend == "cuda":
+        for name, seconds in late.kernel_seconds().items():
+            print(f"  {name:<26.26}{1e6 * seconds:8.1f} µs")
+    print(f"rendering: {late.frames_a_second():.0f} frames a second")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""NVRTC needs no GPU, so these run everywhere."""
+
+import re
+
+import pytest
+
+from diff_gaussian_rasterization.cuda import compiler
+from diff_gaussian_rasterization.errors import BackendError
+from diff_gaussian_rasterization.fused import adam, raw, step
+from diff_gaussian_rasterization.native.structs import CONSTANTS, DTYPES, SOURCES
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    try:
+        compiler._nvrtc()
+    except BackendError as error:
+        pytest.skip(str(error))
+    monkeypatch.setenv("SPLATWRIGHT_KERNEL_CACHE", str(tmp_path / "캐시"))
+    return tmp_path / "캐시"
+
+
+def use_source(monkeypatch, text):
+    sources = compiler._sources() | {"probe.cu": text}
+    monkeypatch.setattr(compiler, "_sources", lambda: sources)
+    monkeypatch.setattr(compiler, "MODULES", ("probe.cu",))
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_every_kernel_compiles(architecture):
+    for module, cubin in compiler.load_cubins(architecture).items():
+        compiled = {name.decode() for name in re.findall(rb"\.text\.(\w+)\0", cubin)}
+        assert compiled == set(compiler.kernel_names(module)) != set()
+
+
+def test_no_kernel_includes_a_header_of_the_toolkit():
+    for path in SOURCES.glob("cuda/*"):
+        assert "#include <" not in path.read_text()
+
+
+def test_python_and_the_compiler_agree_on_the_structs(monkeypatch):
+    checks = ['#include "warp.cuh"']
+    for name, dtype in DTYPES.items():
+        checks.append(f'static_assert(sizeof({name}) == {dtype.itemsize}, "{name}");')
+    use_source(monkeypatch, "\n".join(checks))
+    compiler.load_cubins(90)
+    use_source(monkeypatch, "\n".join(checks).replace("== 48", "== 44"))
+    with pytest.raises(BackendError, match="Splat"):
+        compiler.load_cubins(90)
+
+
+def test_python_and_the_headers_agree_on_the_rows():
+    in_python = {f"GROUP_{group.name}": group for group in adam.Group}
+    for name in ("POSITION", "OPACITY", "SCALE", "ROTATION"):
+        in_python[f"COLUMN_{name}"] = getattr(raw, name).start
+    in_python["GEOMETRY_WIDTH"] = raw.GEOMETRY_WIDTH
+    in_python["DIRECTION_STEPS"] = adam.DIRECTION_STEPS
+    in_python["STATISTICS_ALL"] = step.Statistics.ALL
+    assert in_python == {name: CONSTANTS[name] for name in in_python}
+
+
+def test_the_cache_is_used_and_notices_damage_and_new_source(cache, monkeypatch):
+    compiled, compile_module = [], compiler.compile_module
+    monkeypatch.setattr(
+        compiler, "compile_module", lambda *what: compiled.append(what) or compile_module(*what)
+    )
+    use_source(monkeypatch, 'extern "C" __global__ void probe(int* x) { *x = 1; }')
+    first = compiler.load_cubins(90)
+    assert compiler.load_cubins(90) == first
+    assert len(compiled) == 1
+    (path,) = cache.iterdir()
+    path.write_bytes(path.read_bytes()[:-100])
+    assert compiler.load_cubins(90) == first
+    assert compiler.load_cubins(75) != first
+    use_source(monkeypatch, 'extern "C" __global__ void probe(int* x) { *x = 2; }')
+    assert compiler.load_cubins(90) != first
+    assert len(compiled) == 4
+
+
+def test_an_unwritable_cache_is_no_error(cache, monkeypatch):
+    cache.write_text("a file")
+    use_source(monkeypatch, 'extern "C" __global__ void probe() {}')
+    assert compiler.load_cubins(90)["probe.cu"].startswith(b"\x7fELF")
+
+
+def test_an_old_gpu_is_refused_with_the_alternatives():
+    with pytest.raises(BackendError, match=r"sm_61.*sm_75.*--device cpu"):
+        compiler.load_cubins(61)

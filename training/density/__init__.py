@@ -1,0 +1,15 @@
+"""Density control: when Gaussians are added, moved and removed. One file a strategy."""
+
+from arguments.optimization import OptimizationOptions
+
+from .long_axis import LongAxis
+from .mcmc import Mcmc
+from .original import Original
+from .periodic import Periodic
+from .strategy import SceneFacts, Strategy
+
+STRATEGIES: dict[str, type[Periodic]] = {"original": Original, "mcmc": Mcmc, "long_axis": LongAxis}
+
+
+def make_strategy(options: OptimizationOptions, facts: SceneFacts) -> Strategy:
+    return STRATEGIES[options.densify](options, facts)

@@ -1,0 +1,68 @@
+"""Growth towards a budget, by halving the Gaussians that most need it along their longest axis.
+
+The need is the absolute gradient of AbsGS (Ye et al., 2024), in which the pulls of a blurry
+Gaussian's pixels do not cancel. The split is that of Improved-GS (Deng et al., 2025), which
+disturbs the picture so little that few steps repair it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, SCALE
+from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
+from diff_gaussian_rasterization.fused.step import Statistics
+
+from . import rows
+from .periodic import LEAST_OPACITY, Periodic, budget_for_pixels
+from .strategy import Reserve
+
+CHILD_OFFSET = 1.35  # in standard deviations of the longest axis
+LONG_AXIS_FACTOR = 0.55
+SHORT_AXIS_FACTOR = 0.893
+OPACITY_FACTOR = 0.6
+VIEW_POWER = 0.5
+RAMP_POWER = 0.5
+PRUNE = LEAST_OPACITY
+FULL_AT = 1.0
+
+
+class LongAxis(Periodic):
+    statistics = Statistics.ALL
+
+    def budget(self) -> int:
+        return budget_for_pixels(self.facts, self.options.budget_factor)
+
+    def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
+        # A Gaussian in view fades unless its gradient holds it up, which frees the idle ones.
+        seen = state.statistics[: state.count, Statistic.VIEWS, None] > 0
+        state.shift_geometry(OPACITY, slice(0, state.count), -self.options.opacity_fade * seen)
+        rows.remove(state, ~(rows.opacities(state) >= PRUNE))
+
+        sums = state.statistics[: state.count]
+        pull, views = sums[:, Statistic.ABSOLUTE_GRADIENT], sums[:, Statistic.VIEWS].clamp_min(1)
+        candidates = (pull > self.options.split_threshold * views).nonzero()[:, 0]
+        scores = pull / views**VIEW_POWER
+        count = rows.room(state, len(candidates), self._allowance(iteration), reserve)
+        _split(state, rows.best_rows(candidates, scores, count))
+
+    def _allowance(self, iteration: int) -> int:
+        progress = min((self.rounds.index(iteration) + 1) / len(self.rounds) / FULL_AT, 1)
+        final = self.expected_count()
+        first = min(self.facts.starting_points, final)
+        return int(first + (final - first) * progress**RAMP_POWER)
+
+
+def _split(state: GaussianState, parents: Tensor) -> None:
+    log_scales = state.current_geometry(SCALE, parents)
+    is_longest = log_scales.argmax(1, keepdim=True) == torch.arange(3, device=state.device)
+    offsets = rows.to_world(state, parents, CHILD_OFFSET * log_scales.exp() * is_longest)
+    thinner = torch.where(is_longest, math.log(LONG_AXIS_FACTOR), math.log(SHORT_AXIS_FACTOR))
+    opacity = (OPACITY_FACTOR * rows.opacities(state, parents)).logit()
+    state.clone_rows(parents, parents)
+    state.shift_geometry(SCALE, parents, thinner)
+    state.set_geometry(OPACITY, parents, opacity[:, None])
+    children = rows.append_copies(state, parents)
+    state.shift_geometry(POSITION, parents, offsets)
+    state.shift_geometry(POSITION, children, -offsets)

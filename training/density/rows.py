@@ -1,0 +1,56 @@
+"""Edits of the trainer's state, in place and on its device."""
+
+import torch
+from torch import Tensor
+
+from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, ROTATION
+from diff_gaussian_rasterization.fused.state import GaussianState
+from diff_gaussian_rasterization.geometry import build_rotation
+from diff_gaussian_rasterization.morton import morton_order
+
+from .strategy import Reserve
+
+
+def opacities(state: GaussianState, rows: Tensor | None = None) -> Tensor:
+    return state.current_geometry(OPACITY, rows)[:, 0].sigmoid_()
+
+
+def to_world(state: GaussianState, rows: Tensor, offsets: Tensor) -> Tensor:
+    """Offsets [n, 3] along each Gaussian's own axes, in the world's."""
+    return (build_rotation(state.current_geometry(ROTATION, rows)) * offsets[:, None]).sum(2)
+
+
+def remove(state: GaussianState, unwanted: Tensor) -> None:
+    """Fill the holes with the last rows, so that few rows move."""
+    holes = unwanted.nonzero()[:, 0]
+    count = state.count - len(holes)
+    last_rows = count + (~unwanted[count:]).nonzero()[:, 0]
+    state.move_rows(last_rows, holes[: len(last_rows)])
+    state.count = count
+
+
+def room(state: GaussianState, wanted: int, limit: int | None, reserve: Reserve) -> int:
+    """How many of the `wanted` new rows fit within the limit and the memory."""
+    total = state.count + wanted if limit is None else min(state.count + wanted, limit)
+    return max(min(total, reserve(total)) - state.count, 0) if total > state.count else 0
+
+
+def best_rows(candidates: Tensor, scores: Tensor, count: int) -> Tensor:
+    """The `count` rows among `candidates` with the highest scores, in rising order."""
+    if count >= len(candidates):
+        return candidates
+    return candidates[scores[candidates].topk(count, sorted=False).indices].sort().values
+
+
+def append_copies(state: GaussianState, parents: Tensor) -> Tensor:
+    """Returns the new rows, for which there must be room."""
+    children = torch.arange(state.count, state.count + len(parents), device=state.device)
+    state.count += len(parents)
+    state.clone_rows(parents, children)
+    return children
+
+
+def sort_spatially(state: GaussianState) -> None:
+    """Neighbours in memory are then seen, or not, together."""
+    if state.count:
+        state.reorder(morton_order(state.current_geometry(POSITION)))
