@@ -159,6 +159,8 @@ class Benchmark:
             raise RuntimeError(f"train.py {' '.join(flags)}\n{done.stdout}{done.stderr[-3000:]}")
         if cached and self._packs(count) != cached:
             raise RuntimeError(f"train.py did not reuse {cached[0]}: empty {self.work}")
+        if store == "disk" and not self._packs(count):
+            raise RuntimeError(f"train.py wrote no cache:\n{done.stdout}")
         run = self._summary()
         print(
             f"{count} photos, {store} (on {run['data_device']}): {_digest(run)}, first step at "

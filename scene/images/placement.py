@@ -203,8 +203,8 @@ class Planner:
         if obstacle:
             notes = [without_cache(obstacle)]
         else:
-            verb = "Reusing" if cache.holds(self.pack) else "Writing"
-            notes = [f"{verb} the image cache {cache.path(self.pack)}"]
+            state = "reused" if cache.holds(self.pack) else "new"
+            notes = [f"Image cache: {cache.path(self.pack)} ({state})"]
             if is_ram_backed(cache.folder):
                 notes.append(f"{cache.folder} takes RAM, not disk. Name a disk with --cache_dir.")
         # Ranks would each keep the same images; the system's file cache keeps them once for all.

@@ -38,7 +38,7 @@ def test_photos_are_decoded_once_until_one_changes(tmp_path):
     sources = mixed_sources(12)
     assert train_on(sources, tmp_path)[0] == 12
     decodings, said = train_on(sources, tmp_path)
-    assert (decodings, "Reusing" in said) == (0, True)
+    assert (decodings, "(reused)" in said) == (0, True)
     sources[4].seed = 99
     assert train_on(sources, tmp_path)[0] == 12
 
