@@ -94,7 +94,7 @@ class OptimizationOptions:
         0.0004, "long_axis: mean absolute gradient from which a Gaussian may be split"
     )
     opacity_fade: float = option(
-        0.1, "long_axis: fall in the opacity's logit at each densification, for Gaussians in view"
+        0.1, "long_axis: fall in the opacity's logit in 100 iterations, for Gaussians in view"
     )
     opacity_reg: float = option(0.0, "weight of the mean opacity in the loss (mcmc: 0.01)")
     scale_reg: float = option(0.0, "weight of the mean scale in the loss (mcmc: 0.01)")

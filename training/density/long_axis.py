@@ -37,7 +37,8 @@ class LongAxis(Periodic):
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
         # A Gaussian in view fades unless its gradient holds it up, which frees the idle ones.
         seen = state.statistics[: state.count, Statistic.VIEWS, None] > 0
-        state.shift_geometry(OPACITY, slice(0, state.count), -self.options.opacity_fade * seen)
+        fade = self.options.opacity_fade * self.options.densification_interval / 100
+        state.shift_geometry(OPACITY, slice(0, state.count), -fade * seen)
         rows.remove(state, ~(rows.opacities(state) >= PRUNE))
 
         sums = state.statistics[: state.count]
