@@ -12,9 +12,9 @@ from demo_scene.dataset import write_scene
 from diff_gaussian_rasterization.backends import choose
 from scene.errors import UserError
 
-VIEWS = 40
+VIEWS = 56
 # Width of the photos, and iterations. The reference back end is too slow for the full demo.
-FULL, BRIEF = (320, 2000), (96, 300)
+FULL, BRIEF = (400, 2000), (96, 300)
 
 
 def main(argv: list[str] | None = None) -> None:

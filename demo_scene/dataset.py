@@ -11,7 +11,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from demo_scene.raytracer import SAMPLE_OFFSETS, sun_spot, to_bytes, trace
-from demo_scene.solids import column, unit
+from demo_scene.solids import column, transform, unit
 from scene.system import usable_cores
 
 TARGET = column(0, 0, 0.22)
@@ -53,7 +53,7 @@ class Shot:
 
     def rays(self, x: ndarray, y: ndarray) -> ndarray:
         local = [x - self.width / 2, y - self.height / 2, np.full(len(x), self.focal)]
-        return self.rotation.T @ unit(np.array(local, np.float32))
+        return transform(self.rotation.T, unit(np.array(local, np.float32)))
 
     def photo(self) -> Image.Image:
         y, x = np.indices((self.height, self.width)).reshape(2, -1) + 0.5

@@ -19,6 +19,11 @@ def dot(a: ndarray, b: ndarray) -> ndarray:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
+def transform(matrix: ndarray, vectors: ndarray) -> ndarray:
+    """`matrix @ vectors`, without the threads of BLAS, which would fight our own."""
+    return dot(matrix.T[:, :, None], vectors)
+
+
 def unit(vectors: ndarray) -> ndarray:
     return vectors / np.sqrt(dot(vectors, vectors))
 
@@ -54,7 +59,7 @@ class Solid(ABC):
         self._to_own = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]], "f4") / self.half_size
 
     def own(self, points: ndarray) -> ndarray:
-        return self._to_own @ (points - self.centre)
+        return transform(self._to_own, points - self.centre)
 
     def hit(self, origins: ndarray, directions: ndarray) -> ndarray:
         """How far each unit ray travels to this solid; infinity if it misses."""
@@ -65,18 +70,18 @@ class Solid(ABC):
         origins, directions = np.broadcast_arrays(origins, directions)
         with np.errstate(invalid="ignore", divide="ignore"):
             enter, leave = self._span(
-                self.own(origins.take(near, 1)), self._to_own @ directions.take(near, 1)
+                self.own(origins.take(near, 1)), transform(self._to_own, directions.take(near, 1))
             )
         distances[near] = np.where((enter > 0) & (enter < leave), enter, np.inf)
         return distances
 
     def normals(self, points: ndarray) -> ndarray:
-        return unit(self._to_own.T @ self._outward(self.own(points)))
+        return unit(transform(self._to_own.T, self._outward(self.own(points))))
 
     def offsets(self, points: ndarray) -> ndarray:
         """From each point to the nearest part of this solid."""
         own = self.own(points)
-        return np.linalg.inv(self._to_own) @ (self._nearest(own) - own)
+        return transform(np.linalg.inv(self._to_own), self._nearest(own) - own)
 
     @abstractmethod
     def _span(self, start: ndarray, step: ndarray) -> tuple[ndarray, ndarray]: ...

@@ -74,7 +74,8 @@ def book(cover: ndarray) -> Paint:
 def die(points: ndarray) -> ndarray:
     pips = np.abs(points) - np.where(np.abs(points) > 0.25, np.float32(0.5), np.float32(0))
     pips[np.abs(points) > 0.99] = 0
-    diagonal = np.abs(np.sort(np.abs(points), 0)[:2].T @ np.array([1, -1], np.float32)) < 0.27
+    smallest, middle, _ = np.sort(np.abs(points), 0)
+    diagonal = (smallest > 0.25) == (middle > 0.25)
     return blend(CREAM, TEAL, np.where(diagonal, np.sqrt(dot(pips, pips)), 1) - 0.17, 0.02)
 
 
