@@ -14,16 +14,14 @@ from torch import Tensor, nn
 
 from diff_gaussian_rasterization.targets import TargetPlanes
 from diff_gaussian_rasterization.views import DEFAULT_NEAR, PinholeView
-from scene.errors import UserError
+from scene.camera_devices import default_device, pixel_home, resolve_data_device
 from scene.images.decoding import as_8_bit
 from scene.images.photo import Half, HeldSource, PhotoSource, Planes, resize_depth, resize_photo
 from scene.projection import focal2fov, fov2focal, getProjectionMatrix, world_to_camera
-from scene.system import available_ram
 
 Device = str | torch.device
 _Value = TypeVar("_Value")
 _Z_NEAR, _Z_FAR = 0.01, 100.0  # of the projection matrix only: no rasterizer clips by them
-_SPARE_RAM = 2 << 30
 
 
 class _on_demand(Generic[_Value]):
@@ -171,8 +169,8 @@ class Camera(nn.Module):
     def _place(self, view: PinholeView, device: Device | None) -> None:
         self.view, self.near, self.znear, self.zfar = view, view.near, _Z_NEAR, _Z_FAR
         self.image_width, self.image_height = view.width, view.height
-        self.device = _default_device() if device is None else torch.device(device)
-        self.data_device = _data_device(self._storage, self.device)
+        self.device = default_device() if device is None else torch.device(device)
+        self.data_device = resolve_data_device(self._storage, self.device)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.device)
@@ -235,18 +233,9 @@ class Camera(nn.Module):
             pixels = np.empty(layout.nbytes, np.uint8)
             self.source.decode_into(pixels)
             record = torch.from_numpy(pixels)
-            if (home := self._home()) is not None:
+            if (home := pixel_home(self._storage, self.device)) is not None:
                 record = self._record = record.to(home)
         return layout.planes(record.to(self.data_device))
-
-    def _home(self) -> torch.device | None:
-        if self._storage != "auto":
-            return None if self._storage == "disk" else self.data_device
-        if self.device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(self.device)
-            if free > total / 2:  # the rest is for the Gaussians
-                return self.device
-        return torch.device("cpu") if available_ram() > _SPARE_RAM else None
 
 
 class MiniCam:
@@ -282,27 +271,3 @@ def _scaled_depth(
     if not 0.2 * median <= scale <= 5 * median:
         return None
     return depth * scale + params["offset"] if scale > 0 else depth
-
-
-def _default_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def _data_device(storage: str, device: torch.device) -> torch.device:
-    """A bare "cuda" is the camera's own GPU, or its CPU on a machine without one."""
-    if storage == "auto" or (storage == "cuda" and device.type == "cuda"):
-        return device
-    if storage in ("disk", "cuda"):
-        return torch.device("cpu")
-    try:
-        chosen = torch.device(storage)
-    except RuntimeError:
-        raise UserError(
-            f"data_device is {storage!r}; allowed are auto, cuda, cuda:N, cpu and disk."
-        ) from None
-    if chosen.type == "cuda" and chosen.index >= (count := torch.cuda.device_count()):
-        present = ", ".join(f"cuda:{index}" for index in range(count)) or "none"
-        raise UserError(f"data_device is {storage}, but the GPUs present are: {present}.")
-    return chosen

@@ -193,7 +193,10 @@ def _choose_start(
             f"{start.path}. {advice}"
         )
     if blind > len(sightings) / 2 and start.path:
-        capture.warnings.append(f"Most cameras see no point of {start.path}. {advice}")
+        problem = f"No point of {start.path} is visible from most cameras"
+        if mistake := rig.misread(start.xyz):
+            raise UserError(f"{problem}, but would be if the poses were {mistake}. {advice}")
+        capture.warnings.append(f"{problem}. {advice}")
     if start_ply:
         start = read_start_ply(Path(os.path.abspath(start_ply)), capture.warnings)
     return start, np.concatenate(sightings)

@@ -11,7 +11,8 @@ from scene.images.lenses import Calibration
 
 RANDOM_POINTS = 100_000
 _BLENDER_CUBE = 1.3
-_SAMPLED_CAMERAS, _SAMPLED_POINTS = 64, 4096
+_SAMPLED_CAMERAS = 64
+_SAMPLED_POINTS = 1 << 12, 1 << 18  # the larger for a camera that sees none of the smaller
 # This many scene sizes from zero, float32 rounds away the last steps of the position schedule.
 _FAR_FROM_ZERO = 100
 
@@ -33,12 +34,33 @@ class Rig:
 
     def sightings(self, points: np.ndarray) -> list[np.ndarray]:
         """For a sample of the cameras, the depths of the sampled points that each has in view."""
-        sample = points[:: len(points) // _SAMPLED_POINTS + 1]
+        few, many = (points[:: len(points) // count + 1] for count in _SAMPLED_POINTS)
         everyone = np.random.default_rng(0).permutation(len(self.lenses))
-        depths = [self._depths(index, sample) for index in everyone[:_SAMPLED_CAMERAS]]
+        depths = [
+            seen if len(seen := self._depths(index, few)) else self._depths(index, many)
+            for index in everyone[:_SAMPLED_CAMERAS]
+        ]
         if not any(map(len, depths)):
-            depths += [self._depths(index, sample) for index in everyone[_SAMPLED_CAMERAS:]]
+            depths += [self._depths(index, few) for index in everyone[_SAMPLED_CAMERAS:]]
         return depths
+
+    def misread(self, points: np.ndarray) -> str | None:
+        """The other pose convention under which nearly every camera would see points, if any."""
+        inverse = self.rotations.transpose(0, 2, 1)
+        rivals = {
+            "inverted": (inverse, -np.einsum("nij,nj->ni", inverse, self.positions)),
+            "turned to look along the opposite z axis": (
+                self.rotations * [1, -1, -1],
+                self.positions,
+            ),
+        }
+        for name, poses in rivals.items():
+            if (
+                np.mean([len(seen) > 0 for seen in Rig(*poses, self.lenses).sightings(points)])
+                > 0.9
+            ):
+                return name
+        return None
 
     def _depths(self, index: int, points: np.ndarray) -> np.ndarray:
         lens = self.lenses[index]

@@ -19,10 +19,13 @@ if Image.MAX_IMAGE_PIXELS is not None:
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Not EPS and its like, for which Pillow would start another program.
-_FORMATS = ["JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "TGA"]
+_FORMATS = ["JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "JPEG2000", "TGA", "AVIF"]
 _END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 _ORIENTATION_TAG = 0x0112
-_QUARTER_TURNS = {
+_TURNS = {  # that make a photo upright, by its EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
     5: Image.Transpose.TRANSPOSE,
     6: Image.Transpose.ROTATE_270,
     7: Image.Transpose.TRANSVERSE,
@@ -40,7 +43,8 @@ class Header(NamedTuple):
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Any failure while the image is open names the file."""
     try:
-        with Image.open(path, formats=_formats(path)) as image:
+        # From a file object, since Pillow would keep a mapped file open for as long as its pixels.
+        with open(path, "rb") as file, Image.open(file, formats=_formats(path)) as image:
             if max(image.size) > 1 << 14:
                 check_size(path, *image.size)
             yield image
@@ -70,7 +74,8 @@ def _formats(path: Path) -> list[str]:
 def read_header(path: Path) -> Header:
     """Also refuses a JPEG or PNG that was cut short, without decoding a whole one."""
     with open_image(path) as image:
-        header = Header(image.size, image.has_transparency_data, 16 if _is_deep(image) else 8)
+        size = image.size[::-1] if _applied_orientation(image) > 4 else image.size
+        header = Header(size, image.has_transparency_data, 16 if _is_deep(image) else 8)
         if (mark := _END_MARKS.get(image.format or "")) and image.fp:
             pixels_start = image.fp.tell()  # a thumbnail before it has an end mark of its own
             with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:  # type: ignore[attr-defined]
@@ -83,7 +88,18 @@ def read_header(path: Path) -> Header:
 def read_quarter_turn(path: Path) -> Image.Transpose | None:
     """The turn by which the EXIF orientation swaps width and height, if it does."""
     with open_image(path) as image:
-        return _QUARTER_TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+        orientation = _orientation(image)
+        return _TURNS[orientation] if orientation > 4 else None
+
+
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(_ORIENTATION_TAG, 1)
+    return int(orientation) if orientation in _TURNS else 1
+
+
+def _applied_orientation(image: Image.Image) -> int:
+    """Pillow turns a TIFF upright as it loads, and no other type."""
+    return _orientation(image) if image.format == "TIFF" else 1
 
 
 def as_8_bit(image: Image.Image) -> Image.Image:
@@ -100,9 +116,12 @@ def as_8_bit(image: Image.Image) -> Image.Image:
 
 
 def read_photo(path: Path) -> Image.Image:
+    """The pixels as they are stored, whatever the orientation."""
     with open_image(path) as image:
+        applied = _applied_orientation(image)
         image.load()
-        return as_8_bit(image)
+        undo = _TURNS.get({6: 8, 8: 6}.get(applied, applied))
+        return as_8_bit(image) if undo is None else as_8_bit(image).transpose(undo)
 
 
 def read_mask(path: Path) -> np.ndarray:

@@ -31,6 +31,7 @@ class FileFinder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._suffixes: set[str] = set()  # of the files in those listings
 
     def find(self, name: str) -> Path | None:
         """The name but for case and encoding; an absolute one may be from another machine."""
@@ -38,6 +39,8 @@ class FileFinder:
             return path
         parts = name.split("/")
         foreign = name.startswith(("/", "../")) or name[1:3] == ":/"
+        if os.path.isabs(name):
+            self._listing(path.parent)
         for start in range(len(parts) if foreign else 1):
             if found := self._walk(parts[start:]):
                 return found
@@ -46,8 +49,10 @@ class FileFinder:
 
     def find_any_type(self, name: str) -> Path | None:
         """Also with a photo's suffix added, or with another one."""
+        if path := self.find(name):
+            return path
         stem = without_suffix(name)
-        names = [name] + [stem + suffix for suffix in PHOTO_SUFFIXES]
+        names = [stem + suffix for suffix in PHOTO_SUFFIXES if suffix in self._suffixes]
         return next(filter(None, map(self.find, names)), None)
 
     def count_photos(self, folder: Path) -> int:
@@ -74,4 +79,5 @@ class FileFinder:
                     listing[_loose(name)].append(name)
             except (OSError, ValueError):
                 pass  # the caller reports the file that it could not find
+            self._suffixes |= {posixpath.splitext(name)[1] for name in listing}
         return self._listings[folder]

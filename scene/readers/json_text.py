@@ -73,4 +73,6 @@ def _depth(text: str) -> int:
         codes = np.frombuffer(brackets[start : start + _PIECE], np.uint8)
         depths = depth + np.cumsum(np.where(np.isin(codes, list(b"[{")), 1, -1))
         deepest, depth = max(deepest, int(depths.max())), int(depths[-1])
+        if deepest > MAX_JSON_DEPTH:
+            break
     return deepest

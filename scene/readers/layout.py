@@ -88,6 +88,8 @@ def _photo_folder(capture: Capture, source: Path) -> Path:
         raise UserError(
             f"{source} holds a model but no photos. The scene is {scene}: pass it to -s."
         )
+    if not capture.photo_folder.exists() and (other := min(source.glob("images_*"), default=None)):
+        raise UserError(f"{capture.photo_folder} is missing. To use {other}, add -i {other.name}.")
     return capture.photo_folder
 
 

@@ -1,6 +1,8 @@
 """Fuzz one of the scene parsers. Needs `pip install atheris`.
 
 python -m tests.scenes.fuzz cameras.txt -max_total_time=60
+
+Each input is loaded and decoded as a scene; with --parse_only it is just parsed, which is faster.
 """
 
 import sys
@@ -25,7 +27,8 @@ def main():
         (corpus / "sample").write_bytes(target.sample)
         (words := Path(scratch, "words")).write_text("".join(f'"{word}"\n' for word in WORDS))
         flags = [str(corpus), f"-dict={words}", "-timeout=10", *sys.argv[2:]]
-        atheris.Setup([sys.argv[0], *flags], target.feed)
+        whole = "--parse_only" not in flags  # libFuzzer passes over flags with two dashes
+        atheris.Setup([sys.argv[0], *flags], lambda data: target.feed(data, whole))
         atheris.Fuzz()
 
 

@@ -101,6 +101,14 @@ def test_cameras_at_one_position_get_an_extent(tiny, tmp_path, points):
     assert_warns(scene, "baseline")
 
 
+def test_inverted_poses_stop_even_if_a_few_cameras_see_points(tiny, tmp_path):
+    for index, photo in enumerate(tiny.photos):
+        position = photo.position + np.array([0, 0, 0.1 * index])
+        photo.rotation, photo.position = photo.rotation.T, -photo.rotation.T @ position
+    tiny.photos[0].rotation = np.diag([1.0, -1, -1])
+    assert_stops(tiny.write(tmp_path), "No point", "were inverted", "pose convention")
+
+
 def test_cameras_that_look_away(tiny, tmp_path):
     def turn(photos):
         for photo in photos:
@@ -108,7 +116,7 @@ def test_cameras_that_look_away(tiny, tmp_path):
         return tiny.write(tmp_path)
 
     assert load(turn(tiny.photos[:1])).warnings == []
-    assert_warns(load(turn(tiny.photos[1:9])), "Most cameras", "pose convention")
+    assert_warns(load(turn(tiny.photos[1:9])), "most cameras", "pose convention")
     assert_stops(turn(tiny.photos[9:]), "No point is visible", "pose convention")
 
 

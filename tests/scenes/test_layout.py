@@ -49,6 +49,11 @@ def test_model_and_photos_in_one_folder(tiny, tmp_path, clean):
     assert_same(load(tiny.write(tmp_path, model_folder="images") / "images"), clean)
 
 
+def test_only_smaller_copies_of_the_photos(folder):
+    (folder / "images").rename(folder / "images_4")
+    assert_stops(folder, "-i images_4")
+
+
 def test_file_names_in_another_case(folder, clean):
     for path in list((folder / "sparse/0").iterdir()):
         path.rename(path.with_name(path.name.upper()))

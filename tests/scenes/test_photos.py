@@ -23,6 +23,7 @@ from tests.support.loading import (
 from tests.support.scenes import make_scene, write_deep_png, write_scene
 
 PHOTO = "images/003.png"
+BEST = {"quality": 100, "subsampling": 0}
 
 
 def decoded(folder, **options):
@@ -141,20 +142,21 @@ def test_16_bit_png(folder, channels):
     assert np.array_equal(decoded(folder), pixels[..., shown])
 
 
-def save_jpeg(path, pixels, orientation):
+def save_oriented(path, pixels, orientation, kind="JPEG"):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(pixels).save(path, "JPEG", quality=100, subsampling=0, exif=exif)
+    Image.fromarray(pixels).save(path, kind, exif=exif, **{"JPEG": BEST}.get(kind, {}))
 
 
-@pytest.mark.parametrize("orientation", [3, 6])
-def test_exif_is_ignored_where_the_stored_pixels_fit(tiny, folder, orientation):
-    save_jpeg(folder / PHOTO, tiny.photos[3].pixels, orientation)
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "PNG"])
+@pytest.mark.parametrize("orientation", [2, 3, 5, 6, 8])
+def test_exif_is_ignored_where_the_stored_pixels_fit(tiny, folder, orientation, kind):
+    save_oriented(folder / PHOTO, tiny.photos[3].pixels, orientation, kind)
     assert np.abs(decoded(folder).astype(int) - tiny.photos[3].pixels).max() <= 4
 
 
 def test_exif_counts_where_only_the_turned_photo_fits(tiny, folder):
-    save_jpeg(folder / PHOTO, np.rot90(tiny.photos[3].pixels), 6)
+    save_oriented(folder / PHOTO, np.rot90(tiny.photos[3].pixels), 6)
     assert np.abs(decoded(folder).astype(int) - tiny.photos[3].pixels).max() <= 4
     assert_warns(load(folder), "003.png", "EXIF")
 

@@ -14,9 +14,9 @@ from tests.support.scenes import make_scene
 EXAMPLES = int(os.environ.get("SPLATWRIGHT_EXAMPLES", "40"))
 seeded = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
 
-ODD_WORDS = st.sampled_from(
-    ["0", "-1", "1e15", "1e-6", "1e-320", "1e308", "-1e308", "1e999", "NaN", "Infinity", "null", "true", "[]", "{}", "[[1]]", "65535", "18446744073709551615", '""', '"x"', '"\\ud800"', '"\\u0000"', '"/"', '".."', "FISHEYE", '"EQUIRECTANGULAR"']
-).map(str.encode)
+ODD_NUMBERS = b"0 -1 1e15 1e-6 1e-320 1e308 -1e308 1e999 NaN Infinity 65535 18446744073709551615"
+ODD_VALUES = rb'null true [] {} [[1]] "" "x" "\ud800" "\u0000" "/" ".." FISHEYE "EQUIRECTANGULAR"'
+ODD_WORDS = st.sampled_from(ODD_NUMBERS.split() + ODD_VALUES.split())
 ODD_BYTES = st.one_of(
     st.binary(max_size=9),
     st.floats().map(struct.Struct("<d").pack),
@@ -42,7 +42,8 @@ def test_a_damaged_file_loads_or_raises_our_error(tmp_path, name):
             for index in sorted(chosen, reverse=True):
                 damaged[slice(*values[index].span())] = data.draw(ODD_WORDS)
         cut = data.draw(st.none() | st.none() | st.integers(0, len(damaged)))
-        target.feed(bytes(damaged[:cut]))
+        for whole in (False, True):
+            target.feed(bytes(damaged[:cut]), whole)
 
     check()
 

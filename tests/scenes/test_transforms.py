@@ -83,6 +83,13 @@ def test_one_file_in_any_spelling(save, content, clean, encode):
     assert_same(load(save(encode)), clean, warnings=1)
 
 
+def test_absolute_paths_without_a_suffix(tiny, save, content, clean, tmp_path_factory):
+    tiny.write_images(elsewhere := tmp_path_factory.mktemp("elsewhere"))
+    for frame, photo in zip(content["frames"], tiny.photos):
+        frame["file_path"] = str(elsewhere / photo.name.removesuffix(".png"))
+    assert_same(load(save()), clean, warnings=1)
+
+
 def test_the_file_itself_may_be_named(save, clean):
     path = (save() / "transforms.json").rename(save() / "scan.json")
     assert_same(load(path), clean, warnings=1)

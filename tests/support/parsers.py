@@ -10,6 +10,7 @@ import numpy as np
 from scene.errors import UserError
 from scene.frame import Frame, write_frame
 from scene.readers import colmap
+from scene.readers.layout import read_capture
 from tests.support.loading import cameras_of, load, record_of
 from tests.support.scenes import make_scene
 
@@ -62,10 +63,22 @@ class Target:
             assert camera.full_proj_transform.isfinite().all()
             if camera.source.layout.pixels < 10_000:
                 record_of(camera)
-        if self.path.stem == "images":
-            colmap.read_images(self.path.parent, [], with_keypoints=True)
 
-    def feed(self, data):
+    def parse(self):
+        """Only the file's own reader, which a fuzzer runs many times faster."""
+        if self.path.stem == "images":
+            found = colmap.read_images(self.path.parent, [], with_keypoints=True)
+            colmap.make_shots(*found, {1: None})
+        elif self.path.parent.name == "0" and self.path.suffix != ".json":
+            read = colmap.read_cameras if self.path.stem == "cameras" else colmap.read_points
+            read(self.path.parent, [])
+        elif self.path.name in ("transforms.json", "cameras.json", "origin.json"):
+            for shot in read_capture(self.folder).shots:
+                shot.intrinsics.for_photo(8, 6)
+        else:
+            self.read()
+
+    def feed(self, data, whole=True):
         self.path.write_bytes(data)
         with suppress(UserError), warnings.catch_warnings(action="error", category=RuntimeWarning):
-            self.read()
+            (self.read if whole else self.parse)()
