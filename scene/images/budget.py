@@ -15,7 +15,7 @@ from scene.system import available_ram
 # The rest of a limit is for the allocator's rounding and for buffers that grow between checks.
 _PLANNED_SHARE = 0.9
 # Growing copies the state and records the step anew, so it goes by leaps.
-_GROWTH = 1.2
+_GROWTH = 1.12
 _TYPICAL_SCRATCH_PER_GAUSSIAN, _TYPICAL_SCRATCH_PER_PIXEL = 256, 96
 
 

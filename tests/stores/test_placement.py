@@ -168,8 +168,8 @@ def growing(tmp_path):
 
 def test_growth_leaps_within_the_cap(growing):
     run = growing("auto", most_rows=250)
-    assert [run.reserve(rows) for rows in (90, 200, 230)] == [90, 200, 230]
-    assert (run.stepper.state.capacity, run.stepper.releases) == (240, 1)
+    assert [run.reserve(rows) for rows in (90, 200, 220)] == [90, 200, 220]
+    assert (run.stepper.state.capacity, run.stepper.releases) == (224, 1)
     assert (run.reserve(245), run.stepper.state.capacity) == (245, 250)
     assert (run.images.name, run.said) == ("cpu", [])
 
