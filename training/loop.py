@@ -79,7 +79,9 @@ class Loop:
         seconds = self.timeline.intervals[-1].seconds
         if self.profiler:
             self.profiler.end_span()
-        if trainer.state.step == done:  # the first step overflowed a buffer, which has now grown
+        if trainer.state.step < last:  # a buffer overflowed and grows, so images may have to move
+            trainer.reserve(trainer.state.count)
+        if trainer.state.step == done:
             return
 
         steps = np.arange(done + 1, trainer.state.step + 1)

@@ -87,7 +87,7 @@ class Profiler:
             self._tracer.stop()
 
     def stage_milliseconds(self) -> dict[str, float]:
-        return {name: 1000 * seconds / self._window_steps for name, seconds in self._stages.items()}
+        return {name: 1000 * x / self._window_steps for name, x in self._stages.items() if x}
 
     def table(self) -> list[str]:
         totals, loop = self._timeline.totals(), self._timeline.loop_seconds()

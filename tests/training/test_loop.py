@@ -16,6 +16,7 @@ from scene.formats.ply import read_gaussians
 from scene.saved_models import ply_path, saved_iterations
 from tests.support.training import BUSY, QUICK, command_words, ply_bytes, quick_train
 from training import assembly
+from training.density import STRATEGIES
 from training.profile import kernel_seconds
 
 
@@ -221,3 +222,18 @@ def test_a_run_on_the_gpu_profiles_checkpoints_and_resumes(scene, tmp_path):
     assert torch.load(checkpoint)[0][1].is_cuda  # as the original needs it
     resumed = quick_train(scene, tmp_path / "b", **flags, start_checkpoint=checkpoint)
     assert resumed["test_psnr"] == pytest.approx(whole["test_psnr"], abs=0.5)
+
+
+@pytest.mark.parametrize("densify", STRATEGIES)
+def test_no_tensor_is_left_to_the_default_device(scene, tmp_path, monkeypatch, densify):
+    def on_meta(*arguments):  # the default device belongs to a thread
+        with torch.device("meta"):
+            return make_stepper(*arguments)
+
+    make_stepper = assembly._make_stepper
+    monkeypatch.setattr(assembly, "_make_stepper", on_meta)
+    flags = {**BUSY, "densify": densify, "eval": True, "checkpoint_iterations": [6]}
+    with torch.device("meta"):
+        quick_train(scene, tmp_path / "a", **flags)
+        quick_train(scene, tmp_path / "b", **flags, start_checkpoint=tmp_path / "a" / "chkpnt6.pth")
+    assert ply_bytes(tmp_path / "a") == ply_bytes(tmp_path / "b")
