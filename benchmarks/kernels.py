@@ -70,7 +70,6 @@ class LateTraining:
                 return (time.perf_counter() - began) / steps
 
     def kernel_seconds(self) -> dict[str, float]:
-        """Kernels on parallel branches overlap, so these add up to more than the step."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.seconds_a_step()
         totals = {event.key: event.device_time_total for event in profile.key_averages()}

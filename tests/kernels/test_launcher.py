@@ -17,28 +17,28 @@ driver = pytest.importorskip("cuda.bindings.driver")
 
 
 class TwoGpuDriver:
-    """The driver's own types, and stand-ins for its functions."""
+    """Stand-ins for the functions of the driver."""
 
     def __init__(self):
         self.contexts, self.retained, self.launches, self.result = ["the caller's"], [], [], 0
         self.functions = {
             "cuInit": lambda flags: (0,),
-            "cuDriverGetVersion": lambda: (0, 13000),
             "cuDeviceGet": lambda index: (0, index),
             "cuDevicePrimaryCtxRetain": lambda i: self.retained.append(i) or (0, f"primary {i}"),
             "cuCtxPushCurrent": lambda context: self.contexts.append(context) or (0,),
             "cuCtxPopCurrent": lambda: (0, self.contexts.pop()),
             "cuModuleLoadData": lambda cubin: (0, (self.contexts[-1], cubin)),
             "cuModuleGetFunction": lambda module, name: (0, (*module, name)),
-            "cuLaunchKernelEx": self.launch,
+            "cuLaunchKernel": self.launch,
         }
 
     def __getattr__(self, name):
-        return self.functions[name] if name.startswith("cu") else getattr(driver, name)
+        return self.functions[name]
 
-    def launch(self, config, function, arguments, extra):
+    def launch(self, function, *rest):
+        stream, arguments = rest[7:9]
         job = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, 32)
-        self.launches.append((self.contexts[-1], function, int(config.hStream), job))
+        self.launches.append((self.contexts[-1], function, stream, job))
         return (self.result,)
 
 

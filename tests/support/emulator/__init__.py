@@ -1,6 +1,5 @@
 """A launcher that runs the CUDA kernels on the CPU; see emulator.h."""
 
-import contextlib
 import ctypes
 import hashlib
 import subprocess
@@ -45,12 +44,6 @@ class EmulatedLauncher:
         emulate = getattr(self._library, f"emulate_{kernel}")
         emulate.restype = ctypes.c_bool
         assert emulate(blocks, threads, addresses), f"{kernel} deadlocks"
-
-    def aside(self):
-        return contextlib.nullcontext()
-
-    def rejoin(self):
-        pass
 
     def record(self, run):
         return run

@@ -21,11 +21,6 @@ class Launcher(Protocol):
 
     def launch(self, kernel: str, blocks: int, threads: int, *arguments: Struct) -> None: ...
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
-        """Launches inside may overlap with those that follow, up to `rejoin`."""
-
-    def rejoin(self) -> None: ...
-
     def record(self, run: Callable[[], None]) -> Callable[[], None]: ...
 
 
@@ -40,10 +35,8 @@ class DriverLauncher:
         self.multiprocessors: int = properties.multi_processor_count
         self._driver = driver
         self._recording = threading.Lock()
-        self._recorder: int | None = None  # the thread that holds it
-        self._main_stream = torch.cuda.Stream(device, priority=-1)
-        self._side_stream = torch.cuda.Stream(device)
-        self._forked = False
+        # Of high priority, so that torch never hands out this stream for copies as well.
+        self._recording_stream = torch.cuda.Stream(device, priority=-1)
         self._call("cuInit", 0)
         handle = self._call("cuDeviceGet", device.index)
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
@@ -55,65 +48,32 @@ class DriverLauncher:
                     self._kernels[kernel] = self._call(
                         "cuModuleGetFunction", module, kernel.encode()
                     )
-        # See await_previous_kernel in warp.cuh. Graphs keep this attribute from CUDA 12.3 on.
-        self._early_launch = []
-        if architecture >= 90 and self._call("cuDriverGetVersion") >= 12030:
-            early = driver.CUlaunchAttribute()
-            early.id = (
-                driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            early.value.programmaticStreamSerializationAllowed = 1
-            self._early_launch = [early]
 
     def launch(self, kernel: str, blocks: int, threads: int, *arguments: Struct) -> None:
         if blocks == 0:
             return
-        config = self._driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = blocks, threads
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = self._driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
-        if self._early_launch and self._is_recording():
-            config.attrs, config.numAttrs = self._early_launch, 1
+        stream = torch.cuda.current_stream(self.device).cuda_stream
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        shape = (blocks, 1, 1, threads, 1, 1)
         with self._own_context():
             function = self._kernels[kernel]
-            self._call("cuLaunchKernelEx", config, function, ctypes.addressof(addresses), 0)
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        # Only graphs branch: outside them the extra calls would cost more than they save.
-        if not self._is_recording():
-            yield
-            return
-        self._side_stream.wait_stream(self._main_stream)
-        self._forked = True
-        with torch.cuda.stream(self._side_stream):
-            yield
-
-    def rejoin(self) -> None:
-        if self._is_recording() and self._forked:
-            self._main_stream.wait_stream(self._side_stream)
-            self._forked = False
+            self._call(
+                "cuLaunchKernel", function, *shape, 0, stream, ctypes.addressof(addresses), 0
+            )
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
         graph = torch.cuda.CUDAGraph()
-        current = torch.cuda.current_stream(self.device)
-        with self._recording, torch.cuda.device(self.device), torch.cuda.stream(self._main_stream):
-            self._main_stream.wait_stream(current)
+        current, recording = torch.cuda.current_stream(self.device), self._recording_stream
+        with self._recording, torch.cuda.device(self.device), torch.cuda.stream(recording):
+            recording.wait_stream(current)
             graph.capture_begin(capture_error_mode="thread_local")
-            self._recorder = threading.get_ident()
             try:
                 run()
             finally:
-                self.rejoin()
-                self._recorder = None
                 graph.capture_end()
-            current.wait_stream(self._main_stream)
+            current.wait_stream(recording)
         return graph.replay
-
-    def _is_recording(self) -> bool:
-        return self._recorder == threading.get_ident()
 
     @contextlib.contextmanager
     def _own_context(self) -> Iterator[None]:

@@ -72,6 +72,7 @@ class CudaTileLists:
             candidates=at["pairs_spare" if passes % 2 else "pairs"],
             by_tile=at["pairs"],
             tile_starts=at["tile_starts"],
+            tile_order=at["tile_order"],
             group_histograms=at["group_histograms"],
             segments=at["segments"],
             contributors=at["contributors"],
@@ -112,9 +113,9 @@ class CudaTileLists:
                 **source,
             )
         launch("bin_ranges", full_device, BLOCK, frame, lists)
+        launch("bin_order", 1, BLOCK, frame, lists)
 
     def blend(self, frame: Struct) -> None:
-        self._launcher.rejoin()
         kernel = "blend_forward" + "_noting" * self._for_backward + "_depth" * self._with_depth
         blocks = self._tiles * CONSTANTS["PATCH_BITS"] // CONSTANTS["BLEND_WARPS"]
         self._launcher.launch(kernel, blocks, _BLEND_THREADS, frame, self._lists)
@@ -164,6 +165,7 @@ class CudaTileLists:
             "pairs": _PAIR_BYTES * self.pair_capacity,
             "pairs_spare": _PAIR_BYTES * self.pair_capacity,
             "tile_starts": 4 * (self._tiles + 1),
+            "tile_order": 4 * self._tiles,
             "segments": DTYPES["Segment"].itemsize * segments,
             "contributors": 4 * CONSTANTS["SEGMENT_LENGTH"] * segments,
             "checkpoints": 16 * _PATCH_PIXELS * segments,

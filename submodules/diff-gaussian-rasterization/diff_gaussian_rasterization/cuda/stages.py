@@ -15,10 +15,7 @@ class CudaStages:
         self._launcher = launcher
 
     def project(self, model: Struct) -> None:
-        self._each("project_geometry", model.out.count, model)
-        # Colours are bound by memory and binning by latency, so they overlap well.
-        with self._launcher.aside():
-            self._each("project_color", model.out.count, model)
+        self._each("project_model", model.out.count, model)
 
     def tile_lists(self) -> CudaTileLists:
         return CudaTileLists(self._launcher)
@@ -39,8 +36,7 @@ class CudaStages:
             self._each("loss_depth", threads, frame)
 
     def update(self, model: Struct) -> None:
-        self._each("update_color", model.out.count, model)
-        self._each("update_geometry", model.out.count, model)
+        self._each("update_model", model.out.count, model)
 
     def advance(self, job: Struct) -> None:
         self._each("step_exposure", job.exposure_values, job)
