@@ -34,7 +34,8 @@ def main(argv: list[str] | None = None) -> None:
         write_scene(scene, VIEWS, width, args.threads)
     except OSError as error:
         raise UserError(f"Cannot write {scene}: {error.strerror or error}.") from error
-    devices = ["--backend", choice.backend, "--device", str(choice.device)]
+    devices = ["--backend", args.backend]
+    devices += ["--device", args.device] if args.device else []
     devices += ["--threads", str(args.threads)] if args.threads else []
     recipe = [
         f"--iterations={iterations}",
