@@ -32,7 +32,7 @@ def render(
     - radii, int32 [N]; visibility_filter, the int64 indices [M, 1] of those above zero
     """
     if isinstance(separate_sh, Tensor):  # in the 2023 form the sixth argument is the colour
-        separate_sh, override_color = False, separate_sh
+        override_color, separate_sh = separate_sh, False
     camera = viewpoint_camera
     settings = GaussianRasterizationSettings(
         image_height=camera.image_height,

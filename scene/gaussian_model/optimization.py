@@ -77,8 +77,8 @@ class OptimizedGaussians(GaussianParameters):
 
     def capture(self) -> tuple[Any, ...]:
         """The original's checkpoint tuple."""
-        tensors = (self._xyz, self._features_dc, self._features_rest)
-        tensors += (self._scaling, self._rotation, self._opacity)
+        tensors = [self._xyz, self._features_dc, self._features_rest]
+        tensors += [self._scaling, self._rotation, self._opacity]
         statistics = (self.max_radii2D, self.xyz_gradient_accum, self.denom)
         adam = self.optimizer.state_dict()
         return (self.active_sh_degree, *tensors, *statistics, adam, float(self.spatial_lr_scale))

@@ -85,7 +85,7 @@ def _is_given(values: object) -> bool:
     return values is not None and not (isinstance(values, Tensor) and values.shape == (0,))
 
 
-def _checked_tensor(field: str, values: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:
+def _checked_tensor(field: str, values: object, means: Tensor, dtype: torch.dtype) -> Tensor:
     name, tail = _INPUTS[field]
     if not isinstance(values, Tensor) or not values.is_floating_point():
         raise ValueError(f"{name} must be a floating-point tensor, not {_kind(values)}")

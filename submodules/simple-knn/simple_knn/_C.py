@@ -1,7 +1,8 @@
 """Stands where the original has a compiled extension."""
 
-from diff_gaussian_rasterization.neighbours import mean_squared_neighbour_distance
 from torch import Tensor
+
+from diff_gaussian_rasterization.neighbours import mean_squared_neighbour_distance
 
 
 def distCUDA2(points: Tensor) -> Tensor:
