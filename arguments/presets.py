@@ -32,7 +32,8 @@ PRESETS = {
             "higher_sh_lr_share": 0.2,
             "sh_degree_interval": 400,
             "cooldown": 0.25,
-            "coarse_until_iter": 4_000,
+            "coarse_until_iter": 5_000,
+            "opacity_fade": 0.25,
         },
     ),
     "quality": Preset(

@@ -1,6 +1,6 @@
 """Each kernel's time in a training step, and the rendering rate, on a trained model.
 
-    python benchmarks/kernels.py MODEL_FOLDER [--ncu]
+    python -m benchmarks.kernels MODEL_FOLDER [--ncu]
 
 The learning rates are zero, so every step does the work of the last steps of a run. With --ncu the
 script runs itself under Nsight Compute, and adds how near each kernel comes to the GPU's limits.
@@ -17,8 +17,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from arguments.cfg_args import read_cfg_args
 from diff_gaussian_rasterization.backends import choose
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings, Group
@@ -29,6 +27,7 @@ from scene.formats.ply import read_gaussians
 from scene.images.stream import decoded
 from scene.loading import load_scene
 from scene.saved_models import find_iteration, ply_path
+from training.profile import STAGES
 
 STEPS = 100
 LIMITS = {
@@ -75,6 +74,13 @@ class LateTraining:
         totals = {event.key: event.device_time_total for event in profile.key_averages()}
         return {name: total / STEPS / 1e6 for name, total in totals.items() if total > STEPS}
 
+    def stage_seconds(self) -> dict[str, float]:
+        kernels = self.kernel_seconds().items()
+        return {
+            stage: sum(seconds for name, seconds in kernels if name.startswith(prefix))
+            for prefix, stage in STAGES.items()
+        }
+
     def visible_share(self) -> float:
         self.state.statistics.zero_()
         self.seconds_a_step(statistics=Statistics.GRADIENT)
@@ -93,7 +99,7 @@ class LateTraining:
 def print_limits(folder: Path) -> None:
     command = ["ncu", "--csv", "--clock-control", "none", "--profile-from-start", "off"]
     command += ["--print-units", "base", "--metrics", ",".join([DURATION, *LIMITS.values()])]
-    command += [sys.executable, __file__, str(folder), "--under_ncu"]
+    command += [sys.executable, "-m", "benchmarks.kernels", str(folder), "--under_ncu"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     values: dict[tuple[str, str], list[float]] = defaultdict(list)
     for row in csv.DictReader(line for line in lines if line.startswith('"')):

@@ -21,7 +21,7 @@ from scene.images.store import free
 from scene.images.uploads import host_block, make_uploader, pinned_size
 from scene.system import usable_cores
 
-_RING_BYTES = 96 * MIB
+_RING_BYTES = 60 * MIB
 _FEWEST_SLOTS, _USUAL_SLOTS, _MOST_SLOTS = 4, 6, 8
 _LARGEST_GROUP = 8
 

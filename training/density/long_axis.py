@@ -26,6 +26,7 @@ VIEW_POWER = 0.5
 RAMP_POWER = 0.5
 PRUNE = LEAST_OPACITY
 FULL_AT = 1.0
+FADE_POWER = 1.0
 
 
 class LongAxis(Periodic):
@@ -36,8 +37,9 @@ class LongAxis(Periodic):
 
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
         # A Gaussian in view fades unless its gradient holds it up, which frees the idle ones.
-        seen = state.statistics[: state.count, Statistic.VIEWS, None] > 0
-        fade = self.options.opacity_fade * self.options.densification_interval / 100
+        interval = self.options.densification_interval
+        seen = (state.statistics[: state.count, Statistic.VIEWS, None] / interval) ** FADE_POWER
+        fade = self.options.opacity_fade * interval / 100
         state.shift_geometry(OPACITY, slice(0, state.count), -fade * seen)
         rows.remove(state, ~(rows.opacities(state) >= PRUNE))
 

@@ -183,8 +183,8 @@ class GaussianState:
     def reorder(self, order: Tensor) -> None:
         """Keep just the rows `order`, in that order."""
         for array in self.arrays():
-            # Channel by channel, so that the copy is a third of the largest array.
-            for columns in array.unbind(1) if array.dim() == 3 else (array,):
+            # A few columns at a time, or the copy would be the run's peak of memory.
+            for columns in array.flatten(1).split(8, dim=1):
                 columns[: len(order)] = columns[order]
         self.count = len(order)
 
