@@ -46,7 +46,6 @@ def view(source: ModelSource, choice: Choice, ip: str, port: int) -> None:
     del raw
     subject = Subject(
         lambda: renderer,
-        choice.device,
         progress.sh_degree,
         source.background,
         cameras,

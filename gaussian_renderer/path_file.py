@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-from scene.readers.json_text import read_json
 
 from diff_gaussian_rasterization.views import PinholeView
 from gaussian_renderer.json_fields import FieldError, number, numbers, rotation
 from scene import viewpoints
 from scene.errors import UserError
+from scene.readers.json_text import read_json
 
 MAX_SIDE = 16384
 MAX_FPS = 1000
@@ -30,7 +30,7 @@ def read_camera_path(
     if str(document.get("camera_type", "perspective")).lower() != "perspective":
         raise UserError(f"{path}: 'camera_type' must be 'perspective'.")
     views: list[PinholeView] = []
-    place = ""
+    place, fps = "", None
     try:
         width = int(number(document, "render_width", 1, MAX_SIDE))
         height = int(number(document, "render_height", 1, MAX_SIDE))
@@ -38,8 +38,8 @@ def read_camera_path(
             fps = len(frames) / number(
                 document, "seconds", len(frames) / MAX_FPS, 100 * len(frames)
             )
-        else:
-            fps = number(document, "fps", 0.01, MAX_FPS) if "fps" in document else None
+        elif "fps" in document:
+            fps = number(document, "fps", 0.01, MAX_FPS)
         for frame in frames:
             place = f", frame {len(views)}"
             pose = numbers(frame, "camera_to_world", 16).reshape(4, 4)

@@ -45,7 +45,7 @@ def smooth_path(
 def orbit_path(
     views: Sequence[PinholeView], fps: float, seconds: float | None = None
 ) -> list[PinholeView]:
-    """A loop around what the cameras look at, at their usual height and distance.
+    """A loop around what the cameras look at, at their usual height.
 
     If they saw only one side, it swings to and fro across that side.
     """
@@ -53,7 +53,8 @@ def orbit_path(
     first = viewpoints.level_direction(up)
     axes = np.array([first, np.cross(up, first), up])
     x, y, heights = axes @ (np.array([view.position for view in views]) - focus).T
-    radius, height = max(float(np.median(np.hypot(x, y))), 0.2 * distance), np.median(heights)
+    radius = max(float(np.quantile(np.hypot(x, y), 0.8)), 0.2 * distance)  # beyond the close-ups
+    height = np.median(heights)
 
     bearings = np.arctan2(y, x)
     around = np.sort(bearings)

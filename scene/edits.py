@@ -46,7 +46,7 @@ def usual_box(raw: RawGaussians) -> np.ndarray:
 def crop(raw: RawGaussians, low: Sequence[float], high: Sequence[float]) -> RawGaussians:
     """Those whose centres lie in the box. `raw` is used up."""
     position = Columns.of(raw).position
-    return keep_rows(raw, ((position >= low) & (position <= high)).all(axis=1))
+    return keep_rows(raw, np.asarray(((position >= low) & (position <= high)).all(axis=1)))
 
 
 def drop_faint(raw: RawGaussians, min_opacity: float) -> RawGaussians:

@@ -120,7 +120,6 @@ def _make_loop(setting: Setting, trainer: Trainer, console: Console, stack: Exit
     interrupts = stack.enter_context(Interrupts())
     subject = Subject(
         renderer=reporter.renderer,
-        device=device,
         sh_degree=options.model.sh_degree,
         background=trainer.schedule.background,
         cameras=setting.scene.train_cameras,

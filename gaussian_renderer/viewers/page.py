@@ -10,7 +10,7 @@ import viser
 from gaussian_renderer.viewers.host import Hold, Host
 from gaussian_renderer.viewers.sibr import listen
 from gaussian_renderer.viewers.stage import Stage
-from gaussian_renderer.viewers.tab import Tab, printable
+from gaussian_renderer.viewers.tab import Tab, show_text
 from scene.errors import UserError
 
 _PORTS_TRIED = 100
@@ -94,7 +94,7 @@ class Page:
         except Exception as error:  # noqa: BLE001  (a full disk must not end the run)
             outcome = f"Failed: {error}"
             self._host.log(f"Warning: the viewer could not save: {error}")
-        self._saved.value, self._saved.visible = printable(outcome), True
+        show_text(self._saved, outcome)
         self._save.disabled = False
 
     def _show_progress(self) -> None:
@@ -103,9 +103,11 @@ class Page:
             progress = self._host.progress
             if progress is not None and progress is not shown:
                 shown = progress
-                self._iteration.value = f"{progress.iteration:,} of {progress.iterations:,}"
-                self._loss.value = "" if progress.loss is None else f"{progress.loss:.5f}"
-                self._gaussians.value = f"{progress.gaussians:,}"
+                show_text(self._gaussians, f"{progress.gaussians:,}")
+                if progress.iterations:
+                    show_text(self._iteration, f"{progress.iteration:,} of {progress.iterations:,}")
+                if progress.loss is not None:
+                    show_text(self._loss, f"{progress.loss:.5f}")
 
 
 def _free_port(ip: str, first: int) -> int:

@@ -8,10 +8,7 @@ from gaussian_renderer.viewers.subject import Subject
 from scene import viewpoints
 
 ORBIT_DISTANCE = 3.0  # of a typical camera from the focus, in the browser's units
-_MOST_FRUSTA = 300
-_FRUSTUM_SIZE = 0.05
-_FRUSTUM_COLOR = (255, 170, 40)
-_NEAREST_FRUSTUM = 0.5  # nearer ones would cover the picture
+NEAREST_FRUSTUM = 0.5  # nearer ones would cover the picture
 
 
 class Stage:
@@ -31,8 +28,11 @@ class Stage:
 
     def prepare(self, server: viser.ViserServer) -> None:
         server.scene.set_up_direction(self.up)
-        server.scene.configure_default_lights(enabled=False, cast_shadow=False)
-        server.initial_camera.near = _NEAREST_FRUSTUM
+        server.scene.configure_default_lights(cast_shadow=False)
+        # Loads the JPEG encoder now, which would otherwise use up the first seconds' budget.
+        server.scene.set_background_image(np.zeros((1, 1, 3), np.uint8))
+        server.scene.set_background_image(None)
+        server.initial_camera.near = NEAREST_FRUSTUM
         self.place(server.initial_camera, self.first_view)
 
     def place(
@@ -42,7 +42,7 @@ class Stage:
         pivot: float | None = None,
     ) -> None:
         """Put a browser's camera at `view`, turning about the point `pivot` units ahead."""
-        position, forward = self._position(view), view.world_to_camera[2, :3]
+        position, forward = self.position_of(view), view.world_to_camera[2, :3]
         camera.position = position
         camera.look_at = position + (pivot or self.pivot(position, forward)) * forward
         camera.fov = viewpoints.fov_y_of(view)
@@ -57,30 +57,5 @@ class Stage:
         position = self._centre + self._unit * camera.position
         return viewpoints.looking(lens, position, viewpoints.rotation_of(camera.wxyz).T)
 
-    def add_frusta(self, scene: viser.SceneApi) -> dict[int, viser.CameraFrustumHandle]:
-        """By camera index. Nodes are numbered, since viser would read an image name as a path."""
-        frusta = {}
-        for index in viewpoints.evenly_chosen(len(self.cameras), _MOST_FRUSTA):
-            view = self.cameras[index].view
-            frusta[index] = scene.add_camera_frustum(
-                f"/cameras/{index}",
-                viewpoints.fov_y_of(view),
-                view.width * view.fy / (view.height * view.fx),
-                scale=_FRUSTUM_SIZE,
-                thickness=1.5,
-                thickness_units="screen",
-                color=_FRUSTUM_COLOR,
-                wxyz=viewpoints.quaternion_of(view.world_to_camera[:, :3].T),
-                position=self._position(view),
-                variant="filled",  # a face is easier to click than a line
-                cast_shadow=False,
-                receive_shadow=False,
-            )
-        return frusta
-
-    def hides(self, camera: viser.CameraHandle, frustum: viser.CameraFrustumHandle) -> bool:
-        """A frustum too near to draw must be hidden, or it would take the clicks."""
-        return bool(np.linalg.norm(camera.position - frustum.position) < _NEAREST_FRUSTUM)
-
-    def _position(self, view: PinholeView) -> np.ndarray:
+    def position_of(self, view: PinholeView) -> np.ndarray:
         return (view.position - self._centre) / self._unit

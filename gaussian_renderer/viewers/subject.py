@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import torch
-
 from diff_gaussian_rasterization.fused.frames import Renderer
 from diff_gaussian_rasterization.views import PinholeView
 from scene.images.source import ImageSource
@@ -28,7 +26,6 @@ class ViewerCamera(Protocol):
 @dataclass(frozen=True)
 class Subject:
     renderer: Callable[[], Renderer]  # called once, when the first frame is wanted
-    device: torch.device
     sh_degree: int
     background: Sequence[float]
     cameras: Sequence[ViewerCamera]

@@ -3,8 +3,8 @@
 import threading
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import partial
 from time import perf_counter, thread_time
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import viser
 from PIL import Image
 
 from gaussian_renderer.pictures import color_picture, depth_picture
+from gaussian_renderer.viewers.frusta import Frusta
 from gaussian_renderer.viewers.host import TIME_SHARE, Host
 from gaussian_renderer.viewers.stage import Stage
 from scene import viewpoints
@@ -29,9 +30,9 @@ _HELP = (
 )
 
 
-def printable(text: str) -> str:
-    """File names may hold bytes that are not UTF-8, which the connection cannot carry."""
-    return text.encode(errors="replace").decode()
+def show_text(field: Any, text: str) -> None:
+    """A text field never reads markup. File names may hold bytes that are not UTF-8."""
+    field.value, field.visible = text.encode(errors="replace").decode(), True
 
 
 class Tab:
@@ -66,29 +67,26 @@ class Tab:
             self._beside = gui.add_checkbox("Beside photo", False, disabled=not photos, hint=hint)
             self._marked = gui.add_checkbox("Frusta", True)
         self._problem = gui.add_text("Error", "", disabled=True, visible=False, multiline=True)
-        self._group = scene.add_frame("/cameras", show_axes=False)
-        self._frusta = self._stage.add_frusta(scene)
-        for index, frustum in self._frusta.items():
-            frustum.on_click(partial(self._clicked, index))
+        self._frusta = Frusta(self._stage, scene, self._clicked) if cameras else None
         for control in (self._show, self._beside, self._marked):
             control.on_update(lambda _: self._stale.set())
         self._index.on_update(lambda _: self._visit())
         self._motion.on_update(lambda _: self._set_pivot())
         self._client.camera.on_update(self._moved)
         if cameras:
-            self._name.value = printable(cameras[0].image_name)
+            show_text(self._name, cameras[0].image_name)
 
     async def _moved(self, _: viser.CameraHandle) -> None:
         self._moved_at = perf_counter()
         self._stale.set()
 
-    def _clicked(self, index: int, _: object) -> None:
-        self._index.value = index
+    def _clicked(self, index: int) -> None:
+        self._index.value = index  # type: ignore[misc]
         self._visit()
 
     def _visit(self) -> None:
         camera = self._stage.cameras[self._index.value]
-        self._name.value = printable(camera.image_name)
+        show_text(self._name, camera.image_name)
         with self._client.atomic():
             pivot = _FLY_PIVOT if self._motion.value == "Fly" else None
             self._stage.place(self._client.camera, camera.view, pivot)
@@ -128,7 +126,7 @@ class Tab:
             except CancelledError:
                 raise
             except Exception as error:  # noqa: BLE001  (say so, and try again with the next frame)
-                self._problem.value, self._problem.visible = printable(str(error)), True
+                show_text(self._problem, str(error))
 
     def _draw(self, moving: bool) -> None:
         host, camera, started = self._host, self._client.camera, thread_time()
@@ -158,10 +156,8 @@ class Tab:
         if photo:
             picture = _side_by_side(picture, photo, width, height)
         self._client.scene.set_background_image(picture, "jpeg", jpeg_quality=75 if moving else 92)
-        self._group.visible = self._marked.value and not photo
-        for frustum in self._frusta.values():
-            if frustum.visible == self._stage.hides(camera, frustum):
-                frustum.visible = not frustum.visible
+        if self._frusta:
+            self._frusta.update(camera.position, self._marked.value and not photo)
         self._client.flush()
 
         sending = thread_time() - started

@@ -45,7 +45,7 @@ def decode_compressed_ply(path: Path, elements: dict[str, np.ndarray]) -> RawGau
     if "min_r" in _names(elements["chunk"]):
         color_bounds = bounds(_COLOR)
     else:  # the format's first version
-        color_bounds = np.tile(np.float32([0, 0, 0, 1, 1, 1]), (len(scale_bounds), 1))
+        color_bounds = np.tile(np.array([0, 0, 0, 1, 1, 1], "f4"), (len(scale_bounds), 1))
 
     raw = packing.allocate(path, count, _DEGREES[len(sh_names)])
     columns = Columns.of(raw)
@@ -93,7 +93,7 @@ def write_compressed_ply(path: Path, raw: RawGaussians) -> None:
     # Zero lies halfway between two bytes. Untrained bands would tint the whole scene if they all
     # rounded the same way, so ties are broken at random.
     shape = (min(count, packing.PIECE_ROWS), *columns.higher_sh.shape[1:])
-    zero = np.random.default_rng(0).choice(np.float32([127.499, 127.501]), shape)
+    zero = np.random.default_rng(0).choice(np.array([127.499, 127.501], "f4"), shape)
 
     def encode_sh(rows: slice) -> bytes:
         values = columns.higher_sh[order[rows]]

@@ -64,7 +64,8 @@ def pieces(count: int) -> Iterator[slice]:
 def map_pieces(work: Callable[[slice], Result], count: int) -> Iterator[Result]:
     """`work` of each piece of `count` rows, in order. Threads run a few pieces ahead."""
     threads = min(usable_cores(), _MAX_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
+    # What overflows is clamped afterwards. NumPy's error state is per thread.
+    with ThreadPoolExecutor(threads, initializer=lambda: np.seterr(over="ignore")) as pool:
         running: deque[Future[Result]] = deque()
         for rows in pieces(count):
             running.append(pool.submit(work, rows))

@@ -49,7 +49,7 @@ def read_splat(path: Path) -> RawGaussians:
 def write_splat(path: Path, raw: RawGaussians) -> None:
     """The largest and most opaque come first, since viewers draw a file while it downloads."""
     columns = Columns.of(raw)
-    log_weight = columns.log_scale.sum(axis=1) - np.logaddexp(0, -columns.logit)
+    log_weight = columns.log_scale.sum(axis=1, dtype=np.float64) - np.logaddexp(0, -columns.logit)
     order = np.argsort(-log_weight, kind="stable")
 
     def encode(rows: slice) -> bytes:

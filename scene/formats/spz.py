@@ -31,9 +31,9 @@ _ROTATION_BITS, _ROTATION_STEPS, _ROTATION_SIGN = (2, 10, 10, 10), 511 * 2**0.5,
 _DEFLATE_RATIO, _ZSTD_RATIO = 1032, 32768
 
 # Half a turn about x.
-_AXIS_SIGNS = np.float32([1, -1, -1])
-_XYZW_SIGNS = np.float32([1, -1, -1, 1])
-_SH_SIGNS = np.repeat(np.float32([-1, -1, 1, -1, 1, 1, -1, 1, -1, 1, -1, -1, 1, -1, 1]), 3)
+_AXIS_SIGNS = np.array([1, -1, -1], "f4")
+_XYZW_SIGNS = np.array([1, -1, -1, 1], "f4")
+_SH_SIGNS = np.repeat(np.array([-1, -1, 1, -1, 1, 1, -1, 1, -1, 1, -1, -1, 1, -1, 1], "f4"), 3)
 
 _Read = Callable[[int], bytes]
 
@@ -174,7 +174,9 @@ def _fraction_bits(path: Path, columns: Columns) -> int:
             f"reaches {1 << _POSITION_BITS:,}. Crop the scene, or choose another format."
         )
     sample = columns.log_scale[:: len(columns.log_scale) // packing.PIECE_ROWS + 1]
-    wanted = np.ceil(4 - float(np.median(sample.max(axis=1))) / np.log(2))  # 16 steps a sigma
+    wanted = np.ceil(
+        4 - float(np.median(sample.max(axis=1).astype(float))) / np.log(2)
+    )  # 16 steps a sigma
     return min(int(np.clip(wanted, _USUAL_FRACTION_BITS, _POSITION_BITS)), fitting)
 
 

@@ -91,12 +91,13 @@ def test_no_gaussians(tmp_path, ending):
     assert load_splats(tmp_path / f"a{ending}").xyz.shape == (0, 3)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("ending", FORMATS)
 def test_extreme_values_are_clamped_not_wrapped(tmp_path, ending):
     source = random_gaussians(4)
     source.opacity[:, 0] = torch.tensor([-500.0, 500, 0, 0])
-    source.scaling[2:] = torch.tensor([[-500.0], [500]])
-    source.features_dc[:2] = torch.tensor([[[-50.0]], [[50]]])
+    source.scaling[2:] = torch.tensor([[-3e38], [3e38]])
+    source.features_dc[:2] = torch.tensor([[[-3e38]], [[3e38]]])
     source.features_rest[:2] = source.features_dc[:2]
     source.rotation[0], source.rotation[1] = 0, torch.tensor([1e30, 0, 0, 0])
     save_splats(tmp_path / f"a{ending}", source)

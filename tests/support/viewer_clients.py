@@ -92,7 +92,7 @@ class PageClient:
             proxy=None,
         )
         self.size, self.frames, self.jpeg = size, 0, None
-        self.controls, self.camera, self.frusta = {}, {}, {}
+        self.controls, self.camera, self.frusta = {}, {}, 0
         self.until(lambda: {"position", "look_at", "fov"} <= set(self.camera))
 
     def close(self):
@@ -147,15 +147,17 @@ class PageClient:
             plain, packed = struct.unpack_from("<QQ", data)
             batch = msgspec.msgpack.decode(zstandard.decompress(data[16 : 16 + packed], plain))
             for message in batch["messages"]:
-                self._note(message)
+                self._note(message, batch["binaryBufferLengths"])
             seconds = 0.0
 
-    def _note(self, message):
+    def _note(self, message, buffer_lengths):
         kind = message["type"]
         if kind == "BackgroundImageMessage" and message["rgb_data"]:
             self.frames, self.jpeg = self.frames + 1, message["rgb_data"]
-        elif kind == "CameraFrustumMessage":
-            self.frusta[message["name"]] = message
+        elif kind == "BatchedMeshesMessage":
+            self.frusta = (
+                buffer_lengths[message["props"]["batched_positions"]["__binary_index"]] // 12
+            )
         elif kind.startswith("SetCamera"):
             self.camera.update(message)
         elif kind == "GuiUpdateMessage":

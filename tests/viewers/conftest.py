@@ -20,7 +20,6 @@ class Run:
         self.renderer = make_renderer("reference", gaussians or random_gaussians(30), device)
         defaults = {
             "renderer": lambda: self.renderer,
-            "device": device,
             "sh_degree": 3,
             "background": (0.0, 0.0, 1.0),
             "source_path": "/scenes/여우",

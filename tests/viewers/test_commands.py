@@ -105,6 +105,7 @@ def test_view_shows_a_model_until_ctrl_c(trained, visit, tmp_path, kind):
             with closing(PageClient(host.addresses["page"][1])) as client:
                 client.look(up)
                 client.until(lambda: client.frames and client.value("Gaussians") == "100")
+                client.until(lambda: client.frusta == (0 if kind == "file" else 11))
                 return client
         finally:
             _thread.interrupt_main()
@@ -113,6 +114,5 @@ def test_view_shows_a_model_until_ctrl_c(trained, visit, tmp_path, kind):
     view.main([str(target), "--port", "0"])
     client = seen()
     assert client.picture()[30:70, 70:110].mean() > 20
-    assert len(client.frusta) == (0 if kind == "file" else 12)
     assert client.controls["Beside photo"]["disabled"] == (kind != "folder")
     assert not client.controls["Pause"]["visible"]

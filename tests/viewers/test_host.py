@@ -20,7 +20,7 @@ def clock(monkeypatch):
 
 
 def make_host(renderer):
-    return Host(Subject(renderer, "cpu", 3, (0, 0, 0), []), print)
+    return Host(Subject(renderer, 3, (0, 0, 0), []), print)
 
 
 def test_without_a_client_nothing_is_built_or_limited():

@@ -70,7 +70,8 @@ def test_views_follow_the_controls(run, client, cameras, up):
 
     client.set("Pause")
     shows(seen_from(run, cameras[0], client.size))
-    assert client.value("Image") == NAME and len(client.frusta) == 8
+    assert client.value("Image") == NAME
+    client.until(lambda: client.frusta == 7)  # all but the one that it stands in
     client.set("Show", "Depth")
     shows(seen_from(run, cameras[0], client.size, depth=True))
 
@@ -172,8 +173,14 @@ def test_in_a_browser(run, cameras, browser_page, tmp_path):
     wait_until(lambda: shows(cameras[0]), 60)
     assert NAME in texts()
 
-    page.mouse.click(450, 200)  # on the frustum straight across the ring
-    chosen = cameras[4]
-    wait_until(lambda: chosen.image_name in texts(), 60)
+    def click_frustum():
+        """22.5 degrees to the left. Frusta may arrive a little after the picture."""
+        page.mouse.click(228, 200)
+        page.wait_for_timeout(1000)
+        return NAME not in texts()
+
+    chosen = cameras[5]
+    wait_until(click_frustum, 30)
+    assert chosen.image_name in texts()
     wait_until(lambda: shows(chosen), 60)
     assert alarms == []
