@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -89,13 +90,15 @@ def _convert(source: ModelSource, options: ExportOptions, turn: np.ndarray | Non
             raise UserError(f"--min_opacity {options.min_opacity:g} leaves no Gaussians.")
     if turn is not None:
         edits.rotate(raw, turn)
-    low, high = (" ".join(f"{value:.4g}" for value in corner) for corner in edits.usual_box(raw))
+    # Without exponents, which argparse would take for flags when pasted after --crop.
+    digits = partial(np.format_float_positional, precision=4, fractional=False, trim="-")
+    box = " ".join(map(digits, edits.usual_box(raw).flat))
     if options.crop is None:
-        print(f"Most lie in the box {low} {high}")
+        print(f"Most lie in the box {box}")
     else:
         raw = edits.crop(raw, options.crop[:3], options.crop[3:])
         if not len(raw.xyz):
-            raise UserError(f"--crop leaves no Gaussians. Most lie in the box {low} {high}")
+            raise UserError(f"--crop leaves no Gaussians. Most lie in the box {box}")
     save_splats(output, raw, antialiased=source.antialiasing, sh_bits=options.sh_bits)
     share = output.stat().st_size / source.file.stat().st_size
     print(f"Wrote {_described(output, len(raw.xyz), raw.sh_degree)} ({share:.1%} of the input)")

@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import warnings
 from concurrent.futures import CancelledError
 from contextlib import redirect_stdout
 
@@ -24,6 +25,8 @@ class Page:
         self._tabs: dict[int, Tab] = {}
         self._watched, self._closed = threading.Event(), threading.Event()
         self._paused = False
+        # A tab may close at any moment, also while its frame is being drawn.
+        warnings.filterwarnings("ignore", "Queued a .* on a closed connection")
         with redirect_stdout(None):  # viser prints a banner, verbose or not
             server = viser.ViserServer(ip, _free_port(ip, port), label="Splatwright", verbose=False)
         self._server = server
