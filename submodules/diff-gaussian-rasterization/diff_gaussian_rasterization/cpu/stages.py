@@ -72,6 +72,22 @@ class CpuStages:
     def find_neighbours(self, job: Struct) -> None:
         self.run("find_neighbours", job)
 
+    def count_splats(self, job: Struct) -> None:
+        self.run("count_splats", job)
+
+    def project_packed(self, exchange: Struct) -> None:
+        self.project(exchange.model)
+        self.run("pack_splats", exchange)
+
+    def unpack_splats(self, exchange: Struct) -> None:
+        self.run("unpack_splats", exchange)
+
+    def pack_gradients(self, exchange: Struct) -> None:
+        self.run("pack_gradients", exchange)
+
+    def unpack_gradients(self, exchange: Struct) -> None:
+        self.run("unpack_gradients", exchange)
+
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         return run
 

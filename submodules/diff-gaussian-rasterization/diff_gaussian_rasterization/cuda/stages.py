@@ -52,6 +52,23 @@ class CudaStages:
     def find_neighbours(self, job: Struct) -> None:
         self._each("find_neighbours", job.count, job)
 
+    def count_splats(self, job: Struct) -> None:
+        self._each("exchange_count", job.samples, job)
+
+    def project_packed(self, exchange: Struct) -> None:
+        self._each("exchange_empty_slots", exchange.model.views, exchange)
+        self._each("project_packed", exchange.model.out.count, exchange)
+
+    def unpack_splats(self, exchange: Struct) -> None:
+        self._each("exchange_unpack_splats", exchange.gathered.count, exchange)
+
+    def pack_gradients(self, exchange: Struct) -> None:
+        self._each("exchange_pack_gradients", exchange.gathered.count, exchange)
+
+    def unpack_gradients(self, exchange: Struct) -> None:
+        model = exchange.model
+        self._each("exchange_unpack_gradients", max(model.out.count, 1) * model.views, exchange)
+
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._launcher.record(run)
 

@@ -13,10 +13,12 @@ from .structs import DTYPES, Struct, allocate, struct
 
 
 class SplatBuffers:
-    def __init__(self, capacity: int, device: torch.device, *, gradients: bool) -> None:
+    def __init__(
+        self, capacity: int, device: torch.device, *, gradients: bool, splats: bool = True
+    ) -> None:
         self.capacity = capacity
         self.keys = torch.empty(capacity, dtype=torch.int32, device=device)
-        self.splats = allocate("Splat", capacity, device)
+        self.splats = allocate("Splat", capacity * splats, device)
         self.gradients = (
             allocate("SplatGradient", capacity, device, zero=True) if gradients else None
         )

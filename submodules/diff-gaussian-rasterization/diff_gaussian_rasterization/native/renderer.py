@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..fused.frames import Frame
 from ..fused.raw import GEOMETRY_WIDTH, RawGaussians, sh_width, to_rows
@@ -15,7 +16,7 @@ from ..views import PinholeView
 from .jobs import Recording, SplatBuffers, state_fields
 from .records import shots_of
 from .stages import Stages
-from .structs import DTYPES, allocate, download, struct, upload
+from .structs import DTYPES, Struct, allocate, download, struct, upload
 
 
 class _FixedModel:
@@ -55,21 +56,45 @@ class NativeRenderer:
         scale_modifier: float = 1.0,
         depth_and_alpha: bool = False,
     ) -> Frame:
-        stages, lists, count = self._stages, self._lists, self._model.count
+        model = self._model_job(view, background, sh_degree, scale_modifier)
+        return self._draw(view, model.out, depth_and_alpha, model)
+
+    def visible_splats(
+        self, view: PinholeView, sh_degree: int | None, scale_modifier: float
+    ) -> Tensor:
+        """This model's part of a picture, as `Splat` rows for `blend`."""
+        self._stages.project(self._model_job(view, (0, 0, 0), sh_degree, scale_modifier))
+        count = self._model.count
+        return self._splats.splats[:count][self._splats.keys[:count] >= 0]
+
+    def blend(
+        self, splats: Tensor, view: PinholeView, background: Sequence[float], depth_and_alpha: bool
+    ) -> Frame:
+        self._aim(view, background)
+        keys = splats[:, DTYPES["Splat"].fields["depth"][1] :].contiguous()
+        given = struct("Splats", keys=keys, splats=splats, count=len(splats))
+        return self._draw(view, given, depth_and_alpha)
+
+    def _aim(self, view: PinholeView, background: Sequence[float]) -> None:
         shot = shots_of([view])
         shot["camera"]["background"] = background
         upload(shot, self._shot)
+
+    def _model_job(
+        self,
+        view: PinholeView,
+        background: Sequence[float],
+        sh_degree: int | None,
+        scale_modifier: float,
+    ) -> Struct:
+        self._aim(view, background)
+        count = self._model.count
         if self._splats.capacity < count:
-            self._splats = SplatBuffers(count, stages.device, gradients=False)
-        shape = (5 if depth_and_alpha else 3, view.height, view.width)
-        if self._planes.shape != shape:
-            self._planes = torch.empty(shape, device=stages.device)
-        depth, alpha = self._planes[3:] if depth_and_alpha else (None, None)
-        splats = self._splats.struct(count)
-        model = struct(
+            self._splats = SplatBuffers(count, self._stages.device, gradients=False)
+        return struct(
             "ModelJob",
             **self._model_fields(),
-            out=splats,
+            out=self._splats.struct(count),
             step=self._step,
             shots=self._shot,
             views=1,
@@ -77,6 +102,16 @@ class NativeRenderer:
             antialiasing=self._antialiasing,
             scale_modifier=scale_modifier,
         )
+
+    def _draw(
+        self, view: PinholeView, splats: Struct, depth_and_alpha: bool, model: Struct | None = None
+    ) -> Frame:
+        """Without a `model` to project, the splats are there already."""
+        stages, lists = self._stages, self._lists
+        shape = (5 if depth_and_alpha else 3, view.height, view.width)
+        if self._planes.shape != shape:
+            self._planes = torch.empty(shape, device=stages.device)
+        depth, alpha = self._planes[3:] if depth_and_alpha else (None, None)
         frame = struct(
             "FrameJob",
             splats=splats,
@@ -88,13 +123,14 @@ class NativeRenderer:
         )
 
         def run() -> None:
-            stages.project(model)
+            if model:
+                stages.project(model)
             lists.bin(frame)
             lists.blend(frame)
 
         while True:
             self._status.zero_()
-            self._recording.of(run, model, frame, lists.prepare(frame))()
+            self._recording.of(run, model or b"", frame, lists.prepare(frame))()
             planes = self._planes.clone()
             status = download("Status", self._status)
             lists.fit(status)

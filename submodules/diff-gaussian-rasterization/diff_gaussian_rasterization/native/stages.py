@@ -61,6 +61,21 @@ class Stages(Protocol):
     def find_neighbours(self, job: Struct) -> None:
         """`NeighboursJob`: write each point's mean squared distance to its nearest three."""
 
+    def count_splats(self, job: Struct) -> None:
+        """`CountJob`: count the sampled Gaussians that each view would draw."""
+
+    def project_packed(self, exchange: Struct) -> None:
+        """`ExchangeJob`: `project`, into the slots of `outgoing`."""
+
+    def unpack_splats(self, exchange: Struct) -> None:
+        """`ExchangeJob`: from `incoming`, write the keys and splats of `gathered`."""
+
+    def pack_gradients(self, exchange: Struct) -> None:
+        """`ExchangeJob`: move the gradients of `gathered` to `replies`."""
+
+    def unpack_gradients(self, exchange: Struct) -> None:
+        """`ExchangeJob`: from `outgoing`, write the model's splat gradients and any overflow."""
+
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         """A cheap way to repeat the stages that `run` calls. Does not run them."""
 

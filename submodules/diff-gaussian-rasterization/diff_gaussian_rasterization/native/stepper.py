@@ -68,22 +68,19 @@ class NativeStepper:
         self.lists.release()
 
     def begin(self, plan: StepPlan) -> None:
-        shrink = plan.settings.shrink
-        if shrink not in self._resolutions:
-            self._resolutions[shrink] = _Resolution(self.setup, shrink)
-        self._allocate(shrink)
-        self._upload(plan)
-        model, advance = self._model_job(plan), self._advance_job()
-        frames = [self._frame_job(plan, view) for view in range(self.setup.batch_size)]
-        stages, lists = self.stages, self.lists
+        self._prepare(plan)
+        assert self._splats is not None
+        count, stages, lists = self.state.count, self.stages, self.lists
+        model, advance = self._model_job(plan, count), self._advance_job()
+        frames = [
+            self._frame_job(plan, view, self._splats.struct(count, view * count))
+            for view in range(self.setup.batch_size)
+        ]
 
         def run() -> None:
             stages.project(model)
             for frame in frames:
-                lists.bin(frame)
-                lists.blend(frame)
-                stages.loss(frame)
-                lists.blend_backward(frame)
+                self._draw(frame)
             stages.update(model)
             stages.advance(advance)
 
@@ -93,16 +90,35 @@ class NativeStepper:
         self._replay()
 
     def finish(self) -> StepLosses:
-        status = download("Status", self._status)
+        return self._mean_losses(self._conclude(download("Status", self._status)))
+
+    def _prepare(self, plan: StepPlan) -> None:
+        shrink = plan.settings.shrink
+        if shrink not in self._resolutions:
+            self._resolutions[shrink] = _Resolution(self.setup, shrink)
+        self._allocate(shrink)
+        self._upload(plan)
+
+    def _draw(self, frame: Struct) -> None:
+        self.lists.bin(frame)
+        self.lists.blend(frame)
+        self.stages.loss(frame)
+        self.lists.blend_backward(frame)
+
+    def _conclude(self, status: Struct) -> Tensor:
+        """Returns each step's L1, SSIM and depth loss, summed over its views."""
         self.state.step += status.steps_done
-        losses = self._losses[: status.steps_done].cpu().numpy()
+        losses = self._losses[: status.steps_done].cpu()
         self._status.zero_()
         if status.overflowed:
             self.release_scratch()  # with the gradients that no update has cleared
             if self._exposure_gradient is not None:
                 self._exposure_gradient.zero_()
         self.lists.fit(status)
-        l1, ssim, depth = losses.T.astype(np.float64) / self.setup.batch_size
+        return losses
+
+    def _mean_losses(self, sums: Tensor) -> StepLosses:
+        l1, ssim, depth = sums.numpy().T.astype(np.float64) / self.setup.batch_size
         weight = self.setup.ssim_weight
         return StepLosses(l1, depth, (1 - weight) * l1 + weight * (1 - ssim) + depth)
 
@@ -114,13 +130,16 @@ class NativeStepper:
         device, capacity = self.stages.device, self.state.capacity * self.setup.batch_size
         if self._splats is None or self._splats.capacity < capacity:
             self._splats = None
-            self._splats = SplatBuffers(capacity, device, gradients=True)
+            self._splats = self._splat_buffers(capacity)
         if self._images is None:
             pixels = self._resolutions[1].max_pixels
             self._images = torch.empty(self._image_planes() // 3, 3, pixels, device=device)
         size = self._resolutions[shrink].targets.largest_record if shrink > 1 else 0
         if self._shrunk is None or len(self._shrunk) < size:
             self._shrunk = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def _splat_buffers(self, capacity: int) -> SplatBuffers:
+        return SplatBuffers(capacity, self.stages.device, gradients=True)
 
     def _upload(self, plan: StepPlan) -> None:
         schedule, settings = self.state.schedule, self.state.schedule.settings
@@ -160,7 +179,8 @@ class NativeStepper:
         beta1, beta2 = self.state.schedule.settings.beta1, self.state.schedule.settings.beta2
         return {"beta1": beta1, "beta2": beta2, "mean_gain": 1 - beta1, "square_gain": 1 - beta2}
 
-    def _model_job(self, plan: StepPlan) -> Struct:
+    def _model_job(self, plan: StepPlan, gaussians: int) -> Struct:
+        """The penalties are means over `gaussians`."""
         assert self._splats is not None
         state, settings = self.state, plan.settings
         return struct(
@@ -178,23 +198,22 @@ class NativeStepper:
             statistics_level=settings.statistics,
             sparse=state.schedule.settings.sparse,
             epsilon=state.schedule.settings.epsilon,
-            opacity_penalty=settings.opacity_penalty / max(state.count, 1),
-            scale_penalty=settings.scale_penalty / max(3 * state.count, 1),
+            opacity_penalty=settings.opacity_penalty / max(gaussians, 1),
+            scale_penalty=settings.scale_penalty / max(3 * gaussians, 1),
             dense_geometry=any(
                 (settings.opacity_penalty, settings.scale_penalty, settings.position_noise)
             ),
             seed=self.setup.seed & 0xFFFFFFFF,
         )
 
-    def _frame_job(self, plan: StepPlan, view: int) -> Struct:
-        assert self._splats is not None
+    def _frame_job(self, plan: StepPlan, view: int, splats: Struct) -> Struct:
         assert self._images is not None
         color, color_gradient, *others = self._images
         depth, depth_gradient, alpha = others[0] if self._has_depth else (None, None, None)
         exposure, resolution = self.setup.exposure, self._resolutions[plan.settings.shrink]
         return struct(
             "FrameJob",
-            splats=self._splats.struct(self.state.count, view * self.state.count),
+            splats=splats,
             images=struct("Images", color=color, inverse_depth=depth, alpha=alpha),
             gradients=struct("Images", color=color_gradient, inverse_depth=depth_gradient),
             shot=self._shots[view],
