@@ -1,8 +1,11 @@
 """Loading a scene: cameras, starting points and warnings, from headers alone."""
 
+import gc
 import os
 import shutil
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -101,6 +104,19 @@ class LoadedScene:
         return lines
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's cycle collector would walk all the cameras made so far, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def load_scene(
     args: Any,
     device: str | torch.device,
@@ -161,7 +177,9 @@ def load_scene(
     both = cameras(train, hidden="right"), cameras(test, hidden="left")
     scene = LoadedScene(capture.path, *both, extent or 1.0, frame, capture.warnings, views)
     if start is not None:
-        scene.points = (start.xyz - frame.origin).astype(np.float32)
+        scene.points = np.subtract(
+            start.xyz, frame.origin, out=np.empty(start.xyz.shape, np.float32)
+        )
         scene.colors = start.rgb / np.float32(255)
         scene.points_path = start.path
         scene.points_are_whole_ply = start.whole_ply and not frame.origin.any()
@@ -182,24 +200,27 @@ def _choose_start(
     """With the depths of the capture's own points, so that a resumed run finds the same frame."""
     start = capture_start(capture, rig, [] if start_ply else capture.warnings)
     sightings = rig.sightings(start.xyz)
-    blind = sum(not len(depths) for depths in sightings)
+    _check_visibility(capture, rig, start, float(np.mean([not len(seen) for seen in sightings])))
+    if start_ply:
+        start = read_start_ply(Path(os.path.abspath(start_ply)), capture.warnings)
+    return start, np.concatenate(sightings)
+
+
+def _check_visibility(capture: Capture, rig: Rig, start: Start, blind: float) -> None:
+    """`blind` is the share of cameras that see no point."""
     advice = (
         "Check the pose convention (COLMAP stores world to camera; transforms.json camera to "
         "world, looking down -z), and that poses and points share their coordinates."
     )
-    if blind == len(sightings):
-        raise UserError(
-            f"No point is visible: no camera of {capture.path} sees any of the points in "
-            f"{start.path}. {advice}"
-        )
-    if blind > len(sightings) / 2 and start.path:
-        problem = f"No point of {start.path} is visible from most cameras"
-        if mistake := rig.misread(start.xyz):
-            raise UserError(f"{problem}, but would be if the poses were {mistake}. {advice}")
-        capture.warnings.append(f"{problem}. {advice}")
-    if start_ply:
-        start = read_start_ply(Path(os.path.abspath(start_ply)), capture.warnings)
-    return start, np.concatenate(sightings)
+    if mistake := start.path and rig.misread(start.xyz):
+        advice = f"The cameras would see far more if their poses were {mistake}. {advice}"
+    problem = f"No point is visible to {blind:.0%} of the cameras in {capture.path}. {advice}"
+    if blind == 1 or (mistake and blind > 0.1):
+        raise UserError(problem)
+    if start.path and blind > 0.5:
+        capture.warnings.append(problem)
+    elif mistake:
+        capture.warnings.append(f"Few points of {start.path} are in view. {advice}")
 
 
 def _place_start(start: Start, rig: Rig, frame: Frame) -> None:

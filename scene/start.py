@@ -80,7 +80,9 @@ def _vertex_fields(path: Path) -> set[str]:
 
 
 def _drop_unusable(start: Start, warnings: list[str]) -> Start:
-    usable = (np.abs(start.xyz) <= MAX_MAGNITUDE).all(axis=1)
+    usable = np.ones(len(start.xyz), bool)
+    if not -MAX_MAGNITUDE <= start.xyz.min(initial=0) <= start.xyz.max(initial=0) <= MAX_MAGNITUDE:
+        usable = (np.abs(start.xyz) <= MAX_MAGNITUDE).all(axis=1)
     for values in start.gaussians or ():
         usable &= values.isfinite().flatten(1).all(dim=1).numpy()
     if usable.all():

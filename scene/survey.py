@@ -45,20 +45,22 @@ class Rig:
         return depths
 
     def misread(self, points: np.ndarray) -> str | None:
-        """The other pose convention under which nearly every camera would see points, if any."""
+        """Another pose convention that shows nearly every camera ten times the points."""
+        few = points[:: len(points) // _SAMPLED_POINTS[0] + 1]
+        cameras = range(0, len(self.lenses), len(self.lenses) // _SAMPLED_CAMERAS + 1)
+
+        def counts(rig: "Rig") -> list[int]:
+            return [len(rig._depths(index, few)) for index in cameras]
+
         inverse = self.rotations.transpose(0, 2, 1)
         rivals = {
             "inverted": (inverse, -np.einsum("nij,nj->ni", inverse, self.positions)),
-            "turned to look along the opposite z axis": (
-                self.rotations * [1, -1, -1],
-                self.positions,
-            ),
+            "turned to face the other way": (self.rotations * [1, -1, -1], self.positions),
         }
+        usual = np.median(counts(self))
         for name, poses in rivals.items():
-            if (
-                np.mean([len(seen) > 0 for seen in Rig(*poses, self.lenses).sightings(points)])
-                > 0.9
-            ):
+            seen = counts(Rig(*poses, self.lenses))
+            if np.median(seen) > 10 * usual and np.mean(np.array(seen) > 0) > 0.9:
                 return name
         return None
 

@@ -116,7 +116,7 @@ def test_cameras_that_look_away(tiny, tmp_path):
         return tiny.write(tmp_path)
 
     assert load(turn(tiny.photos[:1])).warnings == []
-    assert_warns(load(turn(tiny.photos[1:9])), "most cameras", "pose convention")
+    assert_warns(load(turn(tiny.photos[1:9])), "75% of the cameras", "pose convention")
     assert_stops(turn(tiny.photos[9:]), "No point is visible", "pose convention")
 
 

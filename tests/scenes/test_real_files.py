@@ -11,7 +11,8 @@ from scene import GaussianModel, Scene
 from scene.readers import colmap
 from scene.readers.layout import read_capture
 from scene.start import read_start_ply
-from tests.support.loading import cameras_of, load, pixels_of_points, planes_of
+from tests.support.loading import assert_stops, cameras_of, load, pixels_of_points, planes_of
+from tests.support.scenes import Photo, TinyScene
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,18 @@ def test_the_distorted_fox_shows_its_points_colours(data_dir):
     columns, rows = pixels[inside].astype(int).T
     shown = camera.original_image[:, rows, columns].T.numpy()
     assert np.median(np.abs(shown - scene.colors[inside])) < 0.08
+
+
+def test_real_poses_stored_the_wrong_way_round_stop(data_dir, tmp_path):
+    capture = read_capture(data_dir / "scenes/fox_tiny")
+    _, xyz, rgb = colmap.read_points(capture.path.parent, [])
+    photos = [
+        Photo(shot.name, shot.rotation.T, -shot.position @ shot.rotation, None, None)
+        for shot in capture.shots
+    ]
+    cameras = {1: ("SIMPLE_PINHOLE", 112, 200, (145, 56, 100))}
+    TinyScene(cameras, photos, xyz, rgb).write_model(tmp_path / "sparse/0")
+    assert_stops(tmp_path, "were inverted", "pose convention", images=str(capture.photo_folder))
 
 
 def test_a_trained_ply_is_a_start(data_dir):
