@@ -2,8 +2,8 @@
 
     python -m benchmarks.large_model SCENE [--counts 1000000 10000000]
 
-Every Gaussian that blends is a candidate for splitting, so each run reaches its cap. Density control
-works until the run ends. The step is then timed on the result, gathering all statistics.
+Every Gaussian that blends may split, so each run reaches its cap. Density control works until the
+run ends. The step is then timed on the result, gathering all statistics.
 """
 
 import argparse

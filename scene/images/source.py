@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+
 from diff_gaussian_rasterization.targets import TargetLayout
 
 

@@ -1,4 +1,4 @@
-"""Compiles `csrc/cuda` with NVRTC, which needs neither a toolkit nor a GPU, and caches the cubins."""
+"""Compiles `csrc/cuda` with NVRTC, which needs no toolkit and no GPU, and caches the cubins."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import threading
 from collections.abc import Iterator
 from typing import Any, Callable, Protocol
@@ -29,11 +30,9 @@ class DriverLauncher:
         properties = torch.cuda.get_device_properties(device)
         architecture = 10 * properties.major + properties.minor
         cubins = load_cubins(architecture)
-        if driver is None:
-            from cuda.bindings import driver
         self.device = device
         self.multiprocessors: int = properties.multi_processor_count
-        self._driver = driver
+        self._driver = driver or importlib.import_module("cuda.bindings.driver")
         self._recording = threading.Lock()
         # Of high priority, so that torch never hands out this stream for copies as well.
         self._recording_stream = torch.cuda.Stream(device, priority=-1)

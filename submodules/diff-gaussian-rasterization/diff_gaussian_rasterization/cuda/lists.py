@@ -39,6 +39,7 @@ class CudaTileLists:
     def release(self) -> None:
         self._memory: Tensor | None = None
         self._sizes: dict[str, int] = {}
+        self._demands: tuple[int, ...] = ()
 
     def nbytes(self, splats: int) -> int:
         return sum(self._sizes_for(splats).values())
@@ -47,7 +48,7 @@ class CudaTileLists:
         if status.pairs_needed > MAX_PAIRS:
             raise BackendError(
                 f"one view has {status.pairs_needed:,} overlaps of Gaussians and tiles, and the "
-                f"limit is {MAX_PAIRS:,}. The Gaussians are huge: lower the resolution or their scale."
+                f"limit is {MAX_PAIRS:,}. They are huge: lower their scale or the resolution."
             )
         self.pair_capacity = min(_roomy(self.pair_capacity, status.pairs_needed), MAX_PAIRS)
         self.segment_capacity = _roomy(self.segment_capacity, status.segments_needed)
@@ -58,7 +59,15 @@ class CudaTileLists:
         self._with_depth = bool(frame.images.inverse_depth)
         self.pair_capacity = self.pair_capacity or frame.splats.count + 16 * self._tiles
         self.segment_capacity = self.segment_capacity or 12 * self._tiles
-        sizes = self._sizes_for(frame.splats.count)
+        capacities = (frame.splats.count, self.pair_capacity, self.segment_capacity)
+        demands = (*capacities, self._tiles, self._for_backward, self._with_depth)
+        if self._memory is None or demands != self._demands:
+            self._lay_out(frame.splats.count)
+            self._demands = demands
+        return bytes(self._lists)
+
+    def _lay_out(self, splats: int) -> None:
+        sizes = self._sizes_for(splats)
         if self._memory is None or any(size > self._sizes[name] for name, size in sizes.items()):
             self._allocate(sizes)
         at = self._addresses
@@ -81,7 +90,6 @@ class CudaTileLists:
             pair_capacity=self.pair_capacity,
             segment_capacity=self.segment_capacity,
         )
-        return bytes(self._lists)
 
     def bin(self, frame: Struct) -> None:
         launch, lists, count = self._launcher.launch, self._lists, frame.splats.count

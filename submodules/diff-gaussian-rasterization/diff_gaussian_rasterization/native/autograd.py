@@ -31,7 +31,7 @@ def rasterize(
     for_backward = torch.is_grad_enabled() and any(
         values is not None and values.requires_grad for values in inputs
     )
-    return RasterOutputs(*_Rasterize.apply(stages, settings, for_backward, *inputs))  # type: ignore[no-untyped-call]
+    return RasterOutputs(*_Rasterize.apply(stages, settings, for_backward, *inputs))
 
 
 class _Rasterize(torch.autograd.Function):

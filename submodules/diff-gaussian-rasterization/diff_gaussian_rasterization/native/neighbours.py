@@ -13,7 +13,7 @@ _LEAF = CONSTANTS["NEIGHBOUR_LEAF"]
 
 
 def neighbour_distances(stages: Stages, points: Tensor) -> Tensor:
-    """Each point's mean squared distance to its three nearest others. `points` is float32 [N, 3]."""
+    """Each point's mean squared distance to its three nearest others. Takes float32 [N, 3]."""
     count = len(points)
     if count == 0:
         return points.new_empty(0)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..errors import BackendError
 from ..targets import TargetLayout
 from ..views import MAX_IMAGE_SIDE, SLOPE_LIMIT, PinholeView
-from ..errors import BackendError
 from .structs import DTYPES
 
 TARGET_PLANES = ("color", "alpha", "mask", "inverse_depth")
@@ -25,9 +25,9 @@ def shots_of(views: Sequence[PinholeView]) -> np.ndarray:
     """Records with only the camera filled in, but for its background."""
     numbers = np.array([(v.width, v.height, v.fx, v.fy, v.cx, v.cy, v.near) for v in views], float)
     size, focal, principal = numbers[:, 0:2], numbers[:, 2:4], numbers[:, 4:6]
-    for width, height in (size.min(0), size.max(0)):
-        check_size(int(width), int(height))
-    poses = np.stack([view.world_to_camera for view in views])
+    for view in views:
+        check_size(view.width, view.height)
+    poses = np.array([view.world_to_camera for view in views])
     per_tan, axis_ndc = 2 * focal / size, 2 * principal / size - 1
     to_clip = poses.copy()
     to_clip[:, :2] = per_tan[..., None] * poses[:, :2] + axis_ndc[..., None] * poses[:, 2:]

@@ -51,7 +51,9 @@ class NativeStepper:
         self._planned_shots = allocate("Shot", (MAX_PLAN_STEPS + 1) * batch, device, zero=True)
         self._status = allocate("Status", 1, device, zero=True)
         self._losses = torch.zeros(MAX_PLAN_STEPS, 3, device=device)
-        self._exposure_gradient = setup.exposure and torch.zeros_like(setup.exposure.values)
+        self._exposure_gradient = (
+            torch.zeros_like(setup.exposure.values) if setup.exposure else None
+        )
         self._recording = Recording(stages)
         self._replay: Callable[[], None] = lambda: None
         self.release_scratch()
