@@ -14,7 +14,10 @@ class OptimizationOptions:
         30_000, "images to train on", low=1, high=MAX_ITERATIONS, counts_iterations=True
     )
     batch_size: int = option(
-        1, "images a step; rates and betas scale by themselves", low=1, high=64
+        1,
+        "images a step (a multiple of torchrun's ranks); rates and betas scale by themselves",
+        low=1,
+        high=64,
     )
     seed: int = option(0, "seed of the view order and all other randomness", high=2**32 - 1)
 

@@ -118,6 +118,9 @@ class RunOptions:
     init_ply: str | None = option(
         None, "point cloud or trained PLY to start from, in place of the scene's points"
     )
+    rank_timeout: float = option(
+        60.0, "under torchrun, seconds without progress after which all ranks stop", low=1, high=1e6
+    )
     resume: bool = option(False, "continue the run in --model_path, with its own options")
     dry_run: bool = option(False, "check the scene and print the memory it needs; write nothing")
     profile: bool = option(False, "print where the time goes, and write trace.json")

@@ -50,6 +50,7 @@ def write_checkpoint(
             "batch_size": snapshot.batch_size,
             "exposures": snapshot.exposures,
             "exact": snapshot.exact,
+            "shards": list(snapshot.shards),
         },
     }
     values = (raw.xyz, raw.features_dc, raw.features_rest, raw.scaling, raw.rotation, raw.opacity)
@@ -122,6 +123,10 @@ def _snapshot(content: Any, path: Path) -> Snapshot:
     )
     batch_size = extra.get("batch_size", 1)
     _require(all(type(n) is int and 0 <= n < 2**31 for n in (degree, iteration, batch_size)))
+    shards = tuple(extra.get("shards", ()))
+    _require(
+        all(type(n) is int and n >= 0 for n in shards) and (not shards or sum(shards) == count)
+    )
     return Snapshot(
         gaussians,
         min(degree, gaussians.sh_degree),
@@ -132,6 +137,7 @@ def _snapshot(content: Any, path: Path) -> Snapshot:
         batch_size,
         _usable_exact_state(extra.get("exact"), gaussians),
         extra.get("automatic") is True,
+        shards,
     )
 
 

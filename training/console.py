@@ -12,6 +12,7 @@ from tqdm import tqdm
 @dataclass(frozen=True)
 class Console:
     quiet: bool = False
+    muted: bool = False  # leaves it all to another rank
 
     def say(self, *lines: str) -> None:
         """To stdout, with the original's time stamp. A line that is a warning goes to `warn`."""
@@ -23,7 +24,7 @@ class Console:
 
     def plain(self, *lines: str) -> None:
         """Without the time stamp: for tables, and for commands to copy."""
-        if not self.quiet:
+        if not (self.quiet or self.muted):
             _write("\n".join(lines), sys.stdout)
 
     def warn(self, *warnings: str) -> None:
@@ -32,7 +33,8 @@ class Console:
 
     def alert(self, text: str) -> None:
         """To stderr, even when quiet."""
-        _write(text, sys.stderr)
+        if not self.muted:
+            _write(text, sys.stderr)
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -29,11 +29,14 @@ _STEP_CONTINUES = np.array([0x80, 0x80, 0x80, 0])
 class EventLog:
     """A log that cannot be written is given up with a warning: the model matters more."""
 
-    def __init__(self, folder: Path, first_iteration: int, warn: Callable[[str], None]) -> None:
-        self._path = folder / f"{FILE_PREFIX}{time.time_ns()}.{os.getpid()}"
+    def __init__(
+        self, folder: Path | None, first_iteration: int, warn: Callable[[str], None]
+    ) -> None:
+        """Without a folder it writes nothing."""
+        self._path = (folder or Path()) / f"{FILE_PREFIX}{time.time_ns()}.{os.getpid()}"
         self._warn = warn
         self._file: io.FileIO | None = None
-        self._failed = False
+        self._is_off = folder is None
         self._add(0, file_version="brain.Event:2")
         # This makes TensorBoard forget what an interrupted run logged past its checkpoint.
         self._add(first_iteration, session_log=SessionLog(status=SessionLog.START))
@@ -94,7 +97,7 @@ class EventLog:
         self._write(np.frombuffer(event.SerializeToString(), np.uint8)[None])
 
     def _write(self, rows: np.ndarray) -> None:
-        if self._failed:
+        if self._is_off:
             return
         try:
             self._file = self._file or io.FileIO(self._path, "x")
@@ -102,7 +105,7 @@ class EventLog:
             while data:
                 data = data[self._file.write(data) :]
         except OSError as error:
-            self._failed = True
+            self._is_off = True
             self._warn(f"Cannot write {self._path}: {error.strerror}. Training goes on without it.")
 
 

@@ -2,7 +2,7 @@
 
 Within a span the host only queues work. It waits for the device once, at the span's end. A span
 ends at the next event, or sooner to keep the bar, Ctrl-C and the viewers alive; where it ends has
-no effect on the result.
+no effect on the result. Several ranks run this same loop, and agree on each span.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from .interrupts import Interrupted, Interrupts
 from .outputs import Outputs
 from .profile import Profiler
 from .progress import Progress
+from .ranks.launch import with_torchrun
 from .timeline import DENSITY, STEPS, Timeline
 from .trainer import Trainer, TrainingFailed
 
@@ -40,11 +41,18 @@ class Loop:
             self.outputs.report_and_save(trainer.iteration - 1)
         while trainer.iteration < trainer.schedule.iterations:
             wanted = self.serve_viewers()
-            if self.interrupts.signal:
-                self._stop(self.interrupts.signal)
-            before = trainer.iteration
             wanted_steps = trainer.schedule.step_of(wanted) if wanted else MAX_PLAN_STEPS
-            self._span(min(self._affordable_steps, wanted_steps))
+            steps, signals, is_time = trainer.team.gather(
+                min(self._affordable_steps, wanted_steps),
+                self.interrupts.signal or 0,
+                self.outputs.is_time_for_checkpoint(),
+            )
+            if signals.any():
+                self._stop(int(signals.max()))
+            if is_time[0]:
+                self.outputs.try_checkpoint()
+            before = trainer.iteration
+            self._span(int(steps.min()))
             self._events(before)
 
     def serve_viewers(self) -> int | None:
@@ -55,7 +63,7 @@ class Loop:
                 iteration=trainer.iteration,
                 iterations=trainer.schedule.iterations,
                 loss=self.progress.loss,
-                gaussians=trainer.state.count,
+                gaussians=trainer.gaussians,
                 sh_degree=trainer.sh_degree(trainer.state.step),
             )
         )
@@ -91,7 +99,7 @@ class Loop:
                 f"The loss is not finite at iteration {iterations[finite.argmin()]}. Earlier saves "
                 "are intact. The usual cause is a learning rate that is too high."
             )
-        self.progress.note(iterations, losses, seconds, trainer.state.count)
+        self.progress.note(iterations, losses, seconds, trainer.gaussians)
         affordable = SPAN_SECONDS * len(steps) / max(seconds, 1e-9)
         self._affordable_steps = max(1, min(int(affordable), MAX_PLAN_STEPS))
 
@@ -107,12 +115,13 @@ class Loop:
                     self.profiler.wait_for_device()
         for iteration in due:
             outputs.checkpoint(iteration)
-        outputs.checkpoint_if_time()
 
     def _stop(self, signal: int) -> None:
         self.progress.close()
         self.outputs.checkpoint(self.trainer.iteration, automatic=True)
         command = command_line("train", "-m", self.outputs.folder, "--resume")
+        if (ranks := self.trainer.team.size) > 1:
+            command = with_torchrun(command, ranks)
         self.outputs.console.alert(
             f"Stopped after iteration {self.trainer.iteration}. To continue:\n  {command}"
         )

@@ -1,7 +1,8 @@
 """What a run puts out as it goes: reports, saved models and checkpoints."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from arguments.training import TrainOptions
@@ -49,33 +50,40 @@ class Outputs:
         tests, is_last = self._due(self._tests, after), self._trainer.iteration == self._last
         try:
             if tests or is_last:
-                with self._timeline.part("evaluating"):
+                with self._pause("evaluating"):
                     self.final_scores = self._reporter.evaluate(tests[-1] if tests else None)
-        finally:  # a test photo that has become unreadable must not cost the model
-            for iteration in self._due(self._saves, after):
-                with self._timeline.part("saving"):
-                    self.save(iteration)
+        except BaseException as error:  # a test photo that is unreadable must not cost the model
+            if isinstance(error, UserError) or self._trainer.team.size == 1:
+                self._save_due(after)
+            raise
+        self._save_due(after)
 
     def due_checkpoints(self, after: int) -> list[int]:
         return self._due(self._checkpoints, after)
 
     def save(self, iteration: int) -> Path:
         self.console.say(f"[ITER {iteration}] Saving Gaussians")
-        state = self._trainer.state
-        gaussians = self._sound(Snapshot(state.raw(CPU), state.sh_degree, iteration)).gaussians
+        state, team, path = (
+            self._trainer.state,
+            self._trainer.team,
+            ply_path(self.folder, iteration),
+        )
+        snapshot = Snapshot(state.raw(CPU), state.sh_degree, iteration).collected(team)
+        if not team.leads:
+            return path
+        gaussians = self._sound(snapshot).gaussians
         exposure = self._trainer.exposure or Exposure(len(self._names), CPU)
         write_exposures(self.folder, self._names, exposure.values)
-        path = ply_path(self.folder, iteration)
         write_gaussians(path, gaussians)
         self.saved_gaussians = len(gaussians.xyz)
         return path
 
     def checkpoint(self, iteration: int, automatic: bool = False) -> None:
         trainer, state = self._trainer, self._trainer.state
-        if automatic and state.step == self._checkpointed_step:
+        if automatic and trainer.team.announce(state.step == self._checkpointed_step):
             return
         self.console.say(f"[ITER {iteration}] Saving Checkpoint")
-        with self._timeline.part("saving"):
+        with self._pause("saving"):
             snapshot = Snapshot.of_state(
                 state,
                 active_sh_degree=trainer.sh_degree(state.step),
@@ -83,7 +91,9 @@ class Outputs:
                 exposures=named_exposures(trainer.exposure, self._names),
                 batch_size=trainer.schedule.batch_size,
                 automatic=automatic,
-            )
+            ).collected(trainer.team)
+            if not trainer.team.leads:
+                return
             write_checkpoint(
                 checkpoint_path(self.folder, iteration),
                 self._sound(snapshot),
@@ -95,17 +105,28 @@ class Outputs:
                 self._delete_automatic_checkpoints(before=iteration)
         self._checkpointed_step, self._checkpointed_at = state.step, time.monotonic()
 
-    def checkpoint_if_time(self) -> None:
-        iteration, waited = self._trainer.iteration, time.monotonic() - self._checkpointed_at
-        if iteration == self._last or not 0 < self._checkpoint_seconds <= waited:
-            return
+    def is_time_for_checkpoint(self) -> bool:
+        return 0 < self._checkpoint_seconds <= time.monotonic() - self._checkpointed_at
+
+    def try_checkpoint(self) -> None:
         try:
-            self.checkpoint(iteration, automatic=True)
+            self.checkpoint(self._trainer.iteration, automatic=True)
         except TrainingFailed:
             raise
         except UserError as error:  # the PLY is a fifth of the size, and may still fit
             self.console.warn(f"{error} Training goes on without this automatic checkpoint.")
             self._checkpointed_at = time.monotonic()
+
+    @contextmanager
+    def _pause(self, name: str) -> Iterator[None]:
+        team = self._trainer.team
+        with self._timeline.part(name), team.busy():
+            yield
+
+    def _save_due(self, after: int) -> None:
+        for iteration in self._due(self._saves, after):
+            with self._pause("saving"):
+                self.save(iteration)
 
     def _due(self, iterations: list[int], after: int) -> list[int]:
         reached = self._trainer.iteration

@@ -11,6 +11,7 @@ import torch
 
 from scene.files import atomic_write
 
+from .ranks.team import EXCHANGE, WAIT
 from .timeline import DENSITY, STEPS, Timeline
 from .trainer import Trainer
 
@@ -26,6 +27,12 @@ STAGES = {
     "update_": "project backward and Adam",
     "step_": "step bookkeeping",
 }
+# While it profiles, a rank meets the others in a tiny all-reduce before each exchange.
+_EXCHANGE_STAGES = {
+    "exchange_": "packing for the exchange",
+    "ncclDevKernel_AllReduce": WAIT,
+    "nccl": EXCHANGE,
+}
 
 
 class Profiler:
@@ -37,7 +44,7 @@ class Profiler:
         self._window_after = steps - self._window_steps
         self._window_seconds = 0.0
         self._stages_before: dict[str, float] | None = None  # None until the window opens
-        self._stages: Mapping[str, float] = {}
+        self._stages: dict[str, float] = {}
         self._tracer: torch.profiler.profile | None = None
         self._trace: dict[str, Any] | None = None
 
@@ -46,9 +53,9 @@ class Profiler:
         if self._trainer.state.step < self._window_after:
             return min(last_step, self._window_after)
         if self._stages_before is None:
-            self._stages_before = self._native_stage_seconds()
+            self._stages_before = self._host_stage_seconds()
             if self._device.type == "cuda":
-                with self._timeline.part("profiling"):
+                with self._timeline.part("profiling"), self._trainer.team.busy():
                     self._tracer = torch.profiler.profile(
                         activities=[
                             torch.profiler.ProfilerActivity.CPU,
@@ -65,7 +72,8 @@ class Profiler:
         if self._trainer.state.step < self._trainer.schedule.steps:
             return
         if self._tracer:
-            with self._timeline.part("profiling"), tempfile.TemporaryDirectory() as folder:
+            busy = self._trainer.team.busy()
+            with self._timeline.part("profiling"), busy, tempfile.TemporaryDirectory() as folder:
                 self._tracer.stop()
                 self._tracer.export_chrome_trace(f"{folder}/trace.json")
                 trace = json.loads(
@@ -73,9 +81,10 @@ class Profiler:
                 )
             self._tracer, self._trace = None, trace
             self._stages = kernel_seconds(trace["traceEvents"])
-        else:
-            now = self._native_stage_seconds()
-            self._stages = {name: now[name] - self._stages_before.get(name, 0.0) for name in now}
+        for name, seconds in self._host_stage_seconds().items():
+            self._stages[name] = (
+                self._stages.get(name, 0) + seconds - self._stages_before.get(name, 0)
+            )
 
     def wait_for_device(self) -> None:
         """So that density control's kernels are not put down to the next span."""
@@ -140,16 +149,18 @@ class Profiler:
         with atomic_write(path) as file:
             file.write(json.dumps(trace).encode())
 
-    def _native_stage_seconds(self) -> dict[str, float]:
-        return dict(getattr(getattr(self._trainer.stepper, "stages", None), "stage_seconds", {}))
+    def _host_stage_seconds(self) -> dict[str, float]:
+        stages = getattr(self._trainer.stepper, "stages", None)
+        return {**getattr(stages, "stage_seconds", {}), **self._trainer.team.profile()}
 
 
 def kernel_seconds(events: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """GPU time by stage, from a torch trace. Copies are left out: they run beside the kernels."""
     seconds: dict[str, float] = defaultdict(float)
+    known = STAGES | _EXCHANGE_STAGES
     for event in events:
         if event.get("cat") in ("kernel", "gpu_memset"):
             name = event["name"].removeprefix("void ")
-            stages = (stage for prefix, stage in STAGES.items() if name.startswith(prefix))
+            stages = (stage for prefix, stage in known.items() if name.startswith(prefix))
             seconds[next(stages, "other kernels")] += event["dur"] / 1e6
-    return {name: seconds[name] for name in (*STAGES.values(), "other kernels") if name in seconds}
+    return {name: seconds[name] for name in (*known.values(), "other kernels") if name in seconds}

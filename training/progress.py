@@ -25,7 +25,13 @@ _PIPED_BAR_SECONDS = 5.0
 
 class Progress:
     def __init__(
-        self, done: int, total: int, log: EventLog, images: ImageStore, device: torch.device
+        self,
+        done: int,
+        total: int,
+        log: EventLog,
+        images: ImageStore,
+        device: torch.device,
+        shown: bool = True,
     ) -> None:
         self.loss = 0.0  # the mean over the latest span
         self._log, self._images, self._device = log, images, device
@@ -36,6 +42,7 @@ class Progress:
             initial=done,
             total=total,
             desc="Training progress",
+            disable=not shown,
             dynamic_ncols=True,
             miniters=1,
             mininterval=0 if sys.stderr.isatty() else _PIPED_BAR_SECONDS,

@@ -18,6 +18,7 @@ from scene.loading import LoadedScene
 
 from .console import Console
 from .event_log import EventLog
+from .ranks.renderer import whole_model
 from .trainer import Trainer
 
 PICTURED_VIEWS = 5
@@ -47,18 +48,23 @@ class Reporter:
 
     def evaluate(self, report_as: int | None) -> Scores | None:
         """Make the report of that iteration, if any. At the run's end, score the test views."""
+        trainer = self.trainer
+        trainer.stepper.release_scratch()
+        if report_as is not None:
+            opacity = trainer.team.collect(trainer.state.current_geometry(OPACITY).sigmoid().cpu())
+            self.log.histogram(report_as, "scene/opacity_histogram", opacity.numpy().ravel())
+            self.log.scalars(report_as, {"total_points": trainer.gaussians})
+        with whole_model(self.renderer(), trainer.team) as renderer:
+            return self._report(renderer, report_as) if renderer else None
+
+    def _report(self, renderer: Renderer, report_as: int | None) -> Scores | None:
         trainer, train_cameras = self.trainer, self.scene.train_cameras
         is_last = trainer.iteration == trainer.schedule.iterations
-        trainer.stepper.release_scratch()
-        renderer = self.renderer()
         scores = self._split("test", self.scene.test_cameras, renderer, report_as, is_last)
         if report_as is not None:
             epoch = trainer.order.views(0, len(train_cameras))
             sample = [train_cameras[epoch[place % len(epoch)]] for place in SAMPLED_TRAINING_VIEWS]
             self._split("train", sample, renderer, report_as, score=False)
-            opacity = trainer.state.current_geometry(OPACITY).sigmoid().cpu().numpy()
-            self.log.histogram(report_as, "scene/opacity_histogram", opacity.ravel())
-            self.log.scalars(report_as, {"total_points": trainer.state.count})
             self._has_logged_photos = True
         return scores
 

@@ -4,6 +4,7 @@ import os
 import time
 from argparse import Namespace
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from .loop import Loop
 from .outputs import Outputs
 from .profile import Profiler
 from .progress import Progress
+from .ranks.launch import joined, world_size
+from .ranks.team import Team
 from .report import Reporter
 from .timeline import DENSITY, STEPS, Timeline
 from .trainer import Trainer
@@ -38,42 +41,66 @@ def train(**flags: Any) -> dict[str, Any]:
     """Run train.py with these flags, and return what it writes to run.json ({} for a dry run).
 
     Raises `UserError` or `BackendError` for what the caller can mend, and `Interrupted`, a
-    `SystemExit`, after Ctrl-C.
+    `SystemExit`, after Ctrl-C. Under torchrun all ranks call it, and a failure in one ends the
+    processes of the others.
     """
     began = time.perf_counter()
     options, is_same_run = _options(flags)
-    console, folder = Console(options.run.quiet), Path(options.model.model_path)
+    with joined(options.run.rank_timeout) as team:
+        model = replace(options.model, model_path=team.announce(options.model.model_path))
+        return _train(replace(options, model=model), team, is_same_run, began)
+
+
+def _train(options: TrainOptions, team: Team, is_same_run: bool, began: float) -> dict[str, Any]:
+    console, folder = (
+        Console(options.run.quiet, muted=not team.leads),
+        Path(options.model.model_path),
+    )
     summary = folders.read_summary(folder) if options.run.resume else None
     last = options.optimization.iterations
-    if summary and summary["iterations"] == last and ply_path(folder, last).is_file():
+    is_complete = summary and summary["iterations"] == last and ply_path(folder, last).is_file()
+    if summary := team.announce(summary if is_complete else None):
         console.say(
             f"The run in {folder} is complete. To train on, raise --iterations above {last}."
         )
         return summary
-    if options.viewers.viewer:
+    if options.viewers.viewer and team.is_sharded:
+        console.warn(
+            "--viewer cannot show a model that is spread over ranks. To see a saved one:\n  "
+            + command_line("view", folder)
+        )
+    elif options.viewers.viewer:
         require_page()
-    setting = survey(options, console)
+    with team.busy():
+        setting = survey(options, team, console)
     if options.run.dry_run:
         console.plain(*setting.placement.needs(), "The scene can be trained. Nothing was written.")
         return {}
 
-    folders.claim(folder)
+    if team.leads:
+        folders.claim(folder)
     console.say(f"Output folder: {options.model.model_path}")
     if setting.choice.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(setting.choice.device)
     with ExitStack() as stack:
-        trainer = assemble(setting, console, stack)
-        _open_folder(setting, trainer.iteration, is_same_run, console)
+        with team.busy():
+            trainer = assemble(setting, console, stack)
+            if team.leads:
+                _open_folder(setting, trainer.iteration, is_same_run, console)
         loop = _make_loop(setting, trainer, console, stack)
         with closing(loop.progress):
             loop.run()
         summary = _summary(setting, loop, began)
         if loop.profiler:
             summary["stage_milliseconds"] = loop.profiler.stage_milliseconds()
-        folders.write_json(folder / folders.SUMMARY_FILE, summary)
-        if loop.profiler:
-            loop.profiler.write_trace(folder / folders.TRACE_FILE)
-            Console().plain(*loop.profiler.table(), f"Trace: {folder / folders.TRACE_FILE}")
+        summary = team.announce(summary)
+        if not team.leads:
+            return summary
+        with team.busy():
+            folders.write_json(folder / folders.SUMMARY_FILE, summary)
+            if loop.profiler:
+                loop.profiler.write_trace(folder / folders.TRACE_FILE)
+                Console().plain(*loop.profiler.table(), f"Trace: {folder / folders.TRACE_FILE}")
         _say_goodbye(summary, folder, console)
         loop.serve_viewers()
     return summary
@@ -91,6 +118,11 @@ def _options(flags: dict[str, Any]) -> tuple[TrainOptions, bool]:
             f"{model_path} holds no run to resume" if options.run.resume else "No scene was given"
         )
         raise UserError(f"{lacking}: name the scene's folder with --source_path (-s).")
+    batch, ranks = options.optimization.batch_size, world_size()
+    if batch % ranks:
+        if "batch_size" in flags:
+            raise UserError(f"--batch_size {batch} must be a multiple of the {ranks} ranks.")
+        return _options(flags | {"batch_size": -(-batch // ranks) * ranks})
     return options, stored is not None
 
 
@@ -113,7 +145,10 @@ def _open_folder(setting: Setting, iteration: int, is_same_run: bool, console: C
 
 def _make_loop(setting: Setting, trainer: Trainer, console: Console, stack: ExitStack) -> Loop:
     options, device, timeline = setting.options, setting.choice.device, Timeline()
-    log = EventLog(Path(options.model.model_path), trainer.iteration + 1, console.warn)
+    team = setting.team
+    log = EventLog(
+        Path(options.model.model_path) if team.leads else None, trainer.iteration + 1, console.warn
+    )
     stack.callback(log.close)
     reporter = Reporter(options, setting.choice.backend, setting.scene, trainer, log, console)
     outputs = Outputs(options, trainer, reporter, timeline, console)
@@ -132,15 +167,22 @@ def _make_loop(setting: Setting, trainer: Trainer, console: Console, stack: Exit
         open_viewers(
             subject,
             ports.ip,
-            page_port=ports.viewer_port if ports.viewer else None,
-            sibr_port=None if ports.disable_viewer else ports.port,
+            page_port=ports.viewer_port if ports.viewer and not team.is_sharded else None,
+            sibr_port=None if ports.disable_viewer or team.is_sharded else ports.port,
             log=console.say,
         )
     )
     profiler = (
         stack.enter_context(closing(Profiler(trainer, timeline))) if options.run.profile else None
     )
-    progress = Progress(trainer.iteration, trainer.schedule.iterations, log, trainer.images, device)
+    progress = Progress(
+        trainer.iteration,
+        trainer.schedule.iterations,
+        log,
+        trainer.images,
+        device,
+        shown=team.leads,
+    )
     return Loop(trainer, outputs, progress, viewers, interrupts, timeline, profiler)
 
 
@@ -149,12 +191,14 @@ def _summary(setting: Setting, loop: Loop, began: float) -> dict[str, Any]:
     scores, totals, now = loop.outputs.final_scores, loop.timeline.totals(), time.perf_counter()
     first_step = next((part.start for part in loop.timeline.intervals if part.name == STEPS), now)
     process_seconds = time.time() - psutil.Process().create_time()
+    peak_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+    peaks = setting.team.gather(peak_gpu, peak_rss(), images.wait_seconds).max(axis=1)
     return {
         "version": SUMMARY_VERSION,
         "backend": setting.choice.backend,
         "device": str(device),
         "data_device": images.name,
-        "world_size": 1,
+        "world_size": setting.team.size,
         "preset": options.run.preset,
         "batch_size": options.optimization.batch_size,
         "iterations": options.optimization.iterations,
@@ -163,12 +207,12 @@ def _summary(setting: Setting, loop: Loop, began: float) -> dict[str, Any]:
         "gaussians": loop.outputs.saved_gaussians,
         "loop_seconds": loop.timeline.loop_seconds(),
         "density_seconds": totals[DENSITY],
-        "image_wait_seconds": images.wait_seconds,
+        "image_wait_seconds": float(peaks[2]),
         "first_step_seconds": process_seconds - (now - first_step),
         "wall_seconds": now - began,
-        "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
+        "peak_gpu_bytes": int(peaks[0]),
         "image_gpu_bytes": images.device_bytes if device.type == "cuda" else 0,
-        "peak_rss_bytes": peak_rss(),
+        "peak_rss_bytes": int(peaks[1]),
         "test_psnr": scores.psnr if scores else None,
         "test_ssim": scores.ssim if scores else None,
     }

@@ -1,5 +1,6 @@
 """A run at one moment, on the CPU: what a checkpoint holds, and what a run starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Exposure
 
+from .ranks.team import Team
 from .schedule import Schedule
 
 CPU = torch.device("cpu")
@@ -26,6 +28,7 @@ class Snapshot:
     batch_size: int = 1
     exact: dict[str, Any] | None = None  # GaussianState.exact_state()
     automatic: bool = False  # a checkpoint that a newer one replaces
+    shards: tuple[int, ...] = ()  # the rows that each rank held, one after another
 
     @classmethod
     def of_state(cls, state: GaussianState, **rest: Any) -> "Snapshot":
@@ -41,10 +44,21 @@ class Snapshot:
     def count(self) -> int:
         return len(self.gaussians.xyz)
 
-    def rows(self, kept: Tensor) -> "Snapshot":
-        def pick(values: Tensor) -> Tensor:
-            return values[kept]
+    def rows(self, kept: Tensor | slice) -> "Snapshot":
+        return self._mapped(lambda values: values[kept])
 
+    def shard(self, team: Team) -> "Snapshot":
+        """This rank's rows: those that it held, if the ranks are as many as they were."""
+        if len(self.shards) != team.size:
+            return self.rows(slice(team.rank, None, team.size))
+        return self.rows(slice(sum(self.shards[: team.rank]), sum(self.shards[: team.rank + 1])))
+
+    def collected(self, team: Team) -> "Snapshot":
+        """For the leader, the rows of all ranks."""
+        shards = tuple(map(int, team.gather(self.count)[0]))
+        return replace(self._mapped(team.collect), shards=shards)
+
+    def _mapped(self, pick: Callable[[Tensor], Tensor]) -> "Snapshot":
         exact = self.exact and {
             **self.exact,
             "arrays": {name: pick(array) for name, array in self.exact["arrays"].items()},
@@ -55,6 +69,7 @@ class Snapshot:
             moments=self.moments and (self.moments[0].map(pick), self.moments[1].map(pick)),
             statistics=None if self.statistics is None else pick(self.statistics),
             exact=exact,
+            shards=(),
         )
 
     def finite(self) -> "Snapshot":

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.fused.step import Exposure, Stepper, StepPlan
 from scene.errors import UserError
@@ -10,6 +12,8 @@ from scene.images.order import Order
 from scene.images.training import TrainingImages
 
 from .density.strategy import Reserve, Strategy
+from .ranks.shards import rebalance
+from .ranks.team import Team
 from .schedule import Schedule
 
 # Steps to queue before the host turns to anything else.
@@ -20,16 +24,18 @@ class TrainingFailed(UserError):
     """The options and the scene have led to a model that cannot be trained further."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     stepper: Stepper
     strategy: Strategy
     reserve: Reserve
     schedule: Schedule
     order: Order
-    images: TrainingImages
+    images: TrainingImages  # of this rank's views
     exposure: Exposure | None
     sh_head_start: int  # the active SH degree, less the number of times it has been due to rise
+    team: Team
+    gaussians: int  # of all ranks
 
     @property
     def state(self) -> GaussianState:
@@ -54,7 +60,8 @@ class Trainer:
 
     def queue_steps(self, steps: int, chore: Callable[[], None]) -> None:
         """Queue steps, with a small `chore` after each. `stepper.finish` must follow."""
-        stepper, images, batch = self.stepper, self.images, self.schedule.batch_size
+        stepper, images = self.stepper, self.images
+        batch = self.schedule.batch_size // self.team.size
         position = self.state.step * batch
         images.seek(position)
         stepper.begin(self._plan(steps))
@@ -71,7 +78,8 @@ class Trainer:
         event = self.strategy.next_event(after)
         while event is not None and event <= self.iteration:
             self.strategy.act(self.state, event, self.reserve)
-            if self.state.count == 0:
+            self.gaussians = rebalance(self.state, self.reserve, self.team)
+            if self.gaussians == 0:
                 raise TrainingFailed(
                     f"Pruning removed every Gaussian at iteration {event}. Check that the poses "
                     "fit the photos, that the background is right (-w), and the learning rates."
@@ -81,10 +89,11 @@ class Trainer:
     def _plan(self, steps: int) -> StepPlan:
         schedule, done = self.schedule, self.state.step
         first, count = done * schedule.batch_size, steps * schedule.batch_size
+        offsets = self.images.offsets(first // self.team.size, count // self.team.size)
         return StepPlan(
             views=self.order.views(first, count).reshape(steps, -1),
             targets=self.images.pool,
-            target_offsets=self.images.offsets(first, count).reshape(steps, -1),
+            target_offsets=np.tile(offsets.reshape(steps, -1), self.team.size),
             backgrounds=schedule.backgrounds(done, steps),
             depth_weights=schedule.depth_weights[done : done + steps],
             exposure_rates=schedule.exposure_rates[done : done + steps],

@@ -2,6 +2,7 @@
 
 from arguments.optimization import OptimizationOptions
 
+from ..ranks.team import ALONE, Team
 from .long_axis import LongAxis
 from .mcmc import Mcmc
 from .original import Original
@@ -11,5 +12,5 @@ from .strategy import SceneFacts, Strategy
 STRATEGIES: dict[str, type[Periodic]] = {"original": Original, "mcmc": Mcmc, "long_axis": LongAxis}
 
 
-def make_strategy(options: OptimizationOptions, facts: SceneFacts) -> Strategy:
-    return STRATEGIES[options.densify](options, facts)
+def make_strategy(options: OptimizationOptions, facts: SceneFacts, team: Team = ALONE) -> Strategy:
+    return STRATEGIES[options.densify](options, facts, team)

@@ -6,6 +6,7 @@ The method's noise and regularisers are options, which the step applies.
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,26 +33,43 @@ class Mcmc(Periodic):
 
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
         generator = self.generator(state, iteration)
+        # Sites are drawn from all shards alike: first the shard, by dice that all ranks share.
+        dice, rank = np.random.default_rng([self.options.seed, iteration]), self.team.rank
         opacities = rows.opacities(state)
         is_dead = ~(opacities > LEAST_OPACITY)
-        dead = is_dead.nonzero()[:, 0]
-        if len(dead) == state.count:
+        dead, weights = is_dead.nonzero()[:, 0], opacities.masked_fill(is_dead, 0)
+        deaths, sums = self.team.gather(len(dead), float(weights.sum()))
+        if not sums.any():
             return
-        sites = _draw(opacities.masked_fill(is_dead, 0), len(dead), generator)
-        _share(state, sites)
-        state.clone_rows(sites, dead)
+        count = int(dice.multinomial(int(deaths.sum()), sums / sums.sum())[rank])
+        count = min(count, len(dead)) + rows.room(state, count - len(dead), None, reserve)
+        _relocate(state, dead, _draw(weights, count, generator))
 
-        wanted = math.ceil(GROWTH * state.count)
-        count = rows.room(state, wanted, self.expected_count(), reserve)
-        sites = _draw(rows.opacities(state), count, generator)
+        weights = rows.opacities(state)
+        counts, sums = self.team.gather(state.count, float(weights.sum()))
+        total = int(counts.sum())
+        births = max(min(math.ceil(GROWTH * total), self.expected_count() - total), 0)
+        count = int(dice.multinomial(births, sums / sums.sum())[rank])
+        sites = _draw(weights, rows.room(state, count, None, reserve), generator)
         _share(state, sites)
         rows.append_copies(state, sites)
+
+
+def _relocate(state: GaussianState, dead: Tensor, sites: Tensor) -> None:
+    """Only a shard can have more sites than dead rows, or fewer."""
+    _share(state, sites)
+    state.clone_rows(sites[: len(dead)], dead[: len(sites)])
+    if len(sites) > len(dead):
+        rows.append_copies(state, sites[len(dead) :])
+    elif len(sites) < len(dead):
+        unused = torch.zeros(state.count, dtype=torch.bool, device=state.device)
+        rows.remove(state, unused.index_fill_(0, dead[len(sites) :], True))
 
 
 def _draw(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """With replacement. torch.multinomial would stop at 2 ** 24 rows."""
     ends = weights.cumsum(0, dtype=torch.float64)
-    places = ends.new_empty(count).uniform_(generator=generator) * ends[-1]
+    places = ends.new_empty(count).uniform_(generator=generator) * ends[-1:]
     return torch.searchsorted(ends, places, right=True).clamp_(max=len(ends) - 1)
 
 

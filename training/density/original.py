@@ -39,7 +39,7 @@ class Original(Periodic):
 
         gradients = _gradients(state)
         candidates = (gradients >= self.options.densify_grad_threshold).nonzero()[:, 0]
-        count = rows.room(state, len(candidates), self.options.cap_max, reserve)
+        count = rows.room(state, len(candidates), self.options.cap_max, reserve, self.team)
         parents = rows.best_rows(candidates, gradients, count)
         children = rows.append_copies(state, parents)
 

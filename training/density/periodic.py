@@ -10,6 +10,7 @@ from diff_gaussian_rasterization.fused.raw import OPACITY, RawGaussians
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.fused.step import Statistics, StepSettings
 
+from ..ranks.team import Team
 from . import rows
 from .strategy import Reserve, SceneFacts
 
@@ -21,8 +22,8 @@ LEAST_COARSE_PIXELS = 80_000  # below this a step is hardly cheaper, and shows t
 class Periodic(ABC):
     statistics = Statistics.NONE
 
-    def __init__(self, options: OptimizationOptions, facts: SceneFacts) -> None:
-        self.options, self.facts = options, facts
+    def __init__(self, options: OptimizationOptions, facts: SceneFacts, team: Team) -> None:
+        self.options, self.facts, self.team = options, facts, team
         interval = options.densification_interval
         first = max(options.densify_from_iter, 0) // interval * interval + interval
         self.rounds = range(first, options.densify_until_iter, interval)
@@ -88,7 +89,7 @@ class Periodic(ABC):
 
     def generator(self, state: GaussianState, iteration: int) -> torch.Generator:
         # The CPU's generator reads only the low 32 bits of its seed.
-        seed = (self.options.seed * 0x9E3779B1 + iteration) % 2**32
+        seed = (self.options.seed * 0x9E3779B1 + self.team.rank * 0x632BE5AB + iteration) % 2**32
         return torch.Generator(state.device).manual_seed(seed)
 
 

@@ -8,6 +8,7 @@ from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.geometry import build_rotation
 from diff_gaussian_rasterization.morton import morton_order
 
+from ..ranks.team import ALONE, Team, shares
 from .strategy import Reserve
 
 
@@ -29,9 +30,15 @@ def remove(state: GaussianState, unwanted: Tensor) -> None:
     state.count = count
 
 
-def room(state: GaussianState, wanted: int, limit: int | None, reserve: Reserve) -> int:
-    """How many of the `wanted` new rows fit within the limit and the memory."""
-    total = state.count + wanted if limit is None else min(state.count + wanted, limit)
+def room(
+    state: GaussianState, wanted: int, limit: int | None, reserve: Reserve, team: Team = ALONE
+) -> int:
+    """How many of the `wanted` new rows fit within the memory, and the limit for all ranks."""
+    if limit is not None:
+        counts, wishes = team.gather(state.count, wanted)
+        granted = int(min(wishes.sum(), max(limit - counts.sum(), 0)))
+        wanted = int(shares(granted, wishes)[team.rank])
+    total = state.count + wanted
     return max(min(total, reserve(total)) - state.count, 0) if total > state.count else 0
 
 

@@ -38,4 +38,7 @@ class Strategy(Protocol):
         """For the iterations after this one, up to the next event."""
 
     def act(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
-        """Runs after the event's step, report and save, and before its checkpoint."""
+        """Runs after the event's step, report and save, and before its checkpoint.
+
+        With several ranks each acts on its shard, and limits count the Gaussians of all.
+        """

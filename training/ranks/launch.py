@@ -1,0 +1,100 @@
+"""Joining the ranks that torchrun has started."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from arguments.options import DeviceOptions
+from diff_gaussian_rasterization.errors import BackendError
+from scene.errors import UserError
+
+from ..interrupts import Interrupted
+from .distributed import DistributedTeam
+from .team import ALONE, Team
+
+FORCE_EXCHANGE = "SPLATWRIGHT_FORCE_EXCHANGE"  # gives a single rank all the machinery, to test it
+
+_ARRIVAL = timedelta(minutes=5)
+
+
+def world_size() -> int:
+    return _number("WORLD_SIZE", 1) if "RANK" in os.environ else 1
+
+
+@contextmanager
+def joined(timeout: float) -> Iterator[Team]:
+    """Leaving waits for all ranks to finish. An error that leaves ends them all."""
+    if world_size() == 1 and not os.environ.get(FORCE_EXCHANGE):
+        yield ALONE
+        return
+    local_size = _number("LOCAL_WORLD_SIZE", 1)
+    _connect(is_local=local_size == world_size())
+    team = DistributedTeam(_number("LOCAL_RANK", dist.get_rank()), local_size, timeout)
+    try:
+        yield team
+    except Interrupted:  # which all ranks have agreed on
+        team.watchdog.finish()
+        team.close()
+        raise
+    except (UserError, BackendError) as error:
+        team.watchdog.fail(str(error), 2)
+        raise
+    except BaseException as error:
+        team.watchdog.fail(f"{type(error).__name__} {error}", 1)
+        raise
+    team.watchdog.finish()
+    team.close()
+
+
+def device_name(options: DeviceOptions, team: Team) -> str | None:
+    """A rank takes the GPU of its number on the machine, unless another device is named."""
+    wants_gpu = options.device in (None, "auto", "cuda") and options.backend != "cpu"
+    if team.is_sharded and wants_gpu and torch.cuda.is_available():
+        return f"cuda:{team.local_rank % torch.cuda.device_count()}"
+    return options.device
+
+
+def with_torchrun(command: str, ranks: int) -> str:
+    """A `command_line` for so many ranks of one machine."""
+    program = command.removeprefix("python ") if command.startswith("python ") else f"-m {command}"
+    return f"torchrun --nproc_per_node {ranks} {program}"
+
+
+def _connect(is_local: bool) -> None:
+    if not dist.is_available():
+        raise UserError("This PyTorch has no torch.distributed. Start train.py without torchrun.")
+    if dist.is_initialized():
+        return
+    if is_local and sys.platform == "linux":  # nothing then listens to the network
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+    try:
+        if world_size() == 1:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group("gloo", timeout=_ARRIVAL)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"WORLD_SIZE asks for {world_size()} ranks, but they cannot meet: "
+            f"{str(error).splitlines()[0]}. Start them with torchrun, or unset RANK to train alone."
+        ) from None
+    atexit.register(_disconnect, dist.group.WORLD)
+
+
+def _disconnect(group: object) -> None:
+    # Torch's threads must end before the interpreter. After a failure NCCL might wait for ever.
+    if dist.is_initialized() and dist.group.WORLD is group and not torch.cuda.is_initialized():
+        dist.destroy_process_group()
+
+
+def _number(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
+        raise UserError(f"The environment variable {name} is {text!r}, not a number.")
+    return int(text)
