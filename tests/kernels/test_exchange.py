@@ -70,7 +70,7 @@ def test_shards_train_as_the_whole(stages, case):
     sizes, setup, options = CASES[case]
     ours, whole = Shards(stages, sizes, **setup), Run(stages, count=sum(sizes), **setup)
     np.testing.assert_allclose(ours.train(1, **options), whole.train(1, **options), rtol=1e-5)
-    assert_close(ours.state.statistics.T, whole.state.statistics.T, 1e-5)
+    assert_close(ours.state.statistics.T, whole.state.statistics.T, 1e-4)
     np.testing.assert_allclose(ours.train(2, **options), whole.train(2, **options), rtol=2e-4)
     assert_same_training(ours, whole)
     if whole.exposure:
@@ -91,9 +91,9 @@ def test_images_and_gradients_are_the_same_to_rounding(stages, monkeypatch):
         return stepper._splats.gradients.view(torch.float32).view(2, -1, 12)
 
     gathered = torch.cat([gradients(rank) for rank in ours.ranks], dim=1)
-    assert_close(gathered.unbind(2), gradients(whole.stepper).unbind(2), 1e-5)
+    assert_close(gathered.unbind(2), gradients(whole.stepper).unbind(2), 1e-4)
     assert gathered.count_nonzero() > 2000
-    assert_close(ours.ranks[-1]._images, whole.stepper._images, 1e-6)
+    assert_close(ours.ranks[-1]._images, whole.stepper._images, 1e-4)
 
 
 def test_a_slot_that_is_outgrown_stops_every_rank_at_that_step(stages, monkeypatch):

@@ -76,7 +76,8 @@ def _connect(is_local: bool) -> None:
             os.environ.setdefault(name, "lo")
     try:
         if world_size() == 1:
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         else:
             dist.init_process_group("gloo", timeout=_ARRIVAL)
     except (RuntimeError, ValueError) as error:

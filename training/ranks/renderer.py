@@ -56,5 +56,5 @@ class _SharedRenderer:
         return self.own.blend(splats, view, background, depth_and_alpha)
 
     def splats_for(self, fields: dict[str, Any], sh_degree: int | None, scale: float) -> Tensor:
-        view = PinholeView(**fields | {"world_to_camera": np.array(fields["world_to_camera"])})
+        view = PinholeView(np.array(fields.pop("world_to_camera")), **fields)
         return self.team.collect(self.own.visible_splats(view, sh_degree, scale))

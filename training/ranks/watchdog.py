@@ -72,7 +72,8 @@ class Watchdog:
         self.finish()
 
     def _watch(self) -> None:
-        calls, moved_at = [], time.monotonic()
+        calls: list[int] = []
+        moved_at = time.monotonic()
         while True:
             was_leaving, is_busy = self._leaving.is_set(), self._busy > 0 and not self._is_waiting
             own = Report(self.calls, is_busy, was_leaving, self._failure, self._exit_status)
