@@ -1,11 +1,13 @@
 """Time `load_scene` on generated COLMAP scenes: 1M points and 5,000 views, then ten times that.
 
 Each view has a camera of its own, a photo and 200 keypoints; each point has a track of four.
+Every load has a fresh process, as in training: a repeat would reuse memory that is already mapped.
 The larger scene takes up to 2 GB of scratch space.
 """
 
 import argparse
 import io
+import multiprocessing
 import struct
 import tempfile
 import time
@@ -84,7 +86,9 @@ def main(argv: list[str] | None = None) -> None:
             write_photos(Path(scratch, "images"), views)
             for form in ("text", "binary"):  # in this order, as binary files take precedence
                 write_model(Path(scratch, "sparse"), form == "binary", views, points)
-                runs = [measure(Path(scratch), views, points) for _ in range(args.repeats)]
+                with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                    job = Path(scratch), views, points
+                    runs = [pool.apply(measure, job) for _ in range(args.repeats)]
                 clock, cpu = np.median(runs, axis=0)
                 ratio = cpu / first.setdefault(form, cpu)
                 print(

@@ -70,7 +70,7 @@ class Camera(nn.Module):
         matrix = world_to_camera(self.R, self.T, self.trans, self.scale)
         self._place(PinholeView(matrix, width, height, *focals, *centre, near), device)
         if "original_image" in vars(self):
-            self.original_image = self.original_image.to(self.data_device)  # type: ignore[method-assign]
+            self.original_image = self.original_image.to(self.data_device)
 
     @classmethod
     def from_source(

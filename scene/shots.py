@@ -67,7 +67,8 @@ def prepare_shots(
         shot.held_out &= hold_out
     masks = find_masks(capture, photos, masks_folder)
     depths = find_depths(capture, photos, depths_folder) if depths_folder else {}
-    prepared, turned, widest = [], [], 0
+    prepared: list[PreparedShot] = []
+    turned, widest = [], 0
     for shot, path in photos.items():
         header = read_header(path)
         calibration = shot.intrinsics.for_photo(*header.size)
@@ -132,7 +133,7 @@ def _pinhole_shots(shot: Shot, lens: Calibration, source: PhotoSource) -> Iterat
         yield prepared(shot.name, shot.rotation, lens.as_pinhole())
     else:
         side, trained = max(1, lens.width // 4), source.size[0]
-        pinhole = Calibration(side, side, *[side / 2] * 4)
+        pinhole = Calibration(side, side, side / 2, side / 2, side / 2, side / 2)
         photo, target = lens.resized(4 * trained, 2 * trained), pinhole.resized(trained, trained)
         for face, axes in CUBE_FACES.items():
             # A panorama's depth map holds distances along rays, not along any face's axis.

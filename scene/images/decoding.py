@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from scene.errors import UserError
 from scene.readers.limits import MAX_PIXELS, check_size
@@ -40,7 +40,7 @@ class Header(NamedTuple):
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
     """Any failure while the image is open names the file."""
     try:
         # From a file object, since Pillow would keep a mapped file open for as long as its pixels.
@@ -78,7 +78,7 @@ def read_header(path: Path) -> Header:
         header = Header(size, image.has_transparency_data, 16 if _is_deep(image) else 8)
         if (mark := _END_MARKS.get(image.format or "")) and image.fp:
             pixels_start = image.fp.tell()  # a thumbnail before it has an end mark of its own
-            with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:  # type: ignore[attr-defined]
+            with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 whole = data.rfind(mark, pixels_start) >= 0
             if not whole:
                 image.load()
@@ -158,7 +158,9 @@ def _is_deep(image: Image.Image) -> bool:
 def _low_bytes(path: Path) -> np.ndarray:
     """Of a 16-bit colour PNG Pillow keeps the high bytes; told the other byte order, the low."""
     with open_image(path) as image:
-        tiles = image.tile  # type: ignore[attr-defined]
+        tiles = image.tile
         grey = tiles[0].args == "LA;16B"
-        tiles[0] = tiles[0]._replace(args="RGBA" if grey else tiles[0].args.replace("16B", "16L"))
+        tiles[0] = tiles[0]._replace(
+            args="RGBA" if grey else str(tiles[0].args).replace("16B", "16L")
+        )
         return np.asarray(image)[..., 1 if grey else 2]

@@ -146,7 +146,7 @@ def resize_photo(photo: Image.Image, size: Size, keep: np.ndarray | None = None)
     coverage = mask.resize(photo.size, Image.Resampling.NEAREST)
     red_band, green_band, blue_band, *alpha_band = photo.split()
     # Pillow weights colours by the fourth band while it resizes.
-    weight = np.minimum(coverage, alpha_band[0]) if alpha_band else np.asarray(coverage)
+    weight = np.min([np.asarray(band) for band in (coverage, *alpha_band)], axis=0)
     weighted = Image.merge("RGBA", [red_band, green_band, blue_band, Image.fromarray(weight)])
     color = [np.asarray(band) * keep for band in _resized(weighted, size).split()[:3]]
     opacity = np.asarray(_resized(alpha_band[0], size)) if alpha_band else None
@@ -169,7 +169,7 @@ def _undistort(planes: Planes, warp: Warp) -> Planes:
         return np.asarray(values.round().clip(0, 255).astype(np.uint8))
 
     color, alpha, mask, depth = planes
-    keep = warp.seen if warp.leaves_gaps else np.True_
+    keep = warp.seen if warp.leaves_gaps else np.ones_like(warp.seen)
     if mask is not None:
         keep = keep & (warp.sample(mask, "nearest") > 0)
     if weights := [plane for plane in (alpha, mask) if plane is not None]:

@@ -73,4 +73,4 @@ def _read_shots(path: Path) -> list[Shot]:
         size = int(width), int(height)
         calibrations.append(Calibration.checked(where, "PINHOLE", *size, [fx, fy, cx, cy]))
     rows = zip(names, calibrations, *split_poses(path, names, matrices), strict=True)
-    return [Shot(name, name, *rest) for name, *rest in rows]
+    return [Shot(name, name, lens, rotation, position) for name, lens, rotation, position in rows]

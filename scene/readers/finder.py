@@ -73,7 +73,7 @@ class FileFinder:
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._listings:
-            self._listings[folder] = listing = defaultdict(list)
+            listing = self._listings[folder] = defaultdict[str, list[str]](list)
             try:
                 for name in os.listdir(folder):
                     listing[_loose(name)].append(name)

@@ -19,7 +19,7 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-_UNMARKED = {(True, False, True, False): "utf-16-be", (False, True, False, True): "utf-16-le"}
+_UNMARKED: dict[tuple[int, ...], str] = {(0, 2): "utf-16-be", (1, 3): "utf-16-le"}  # by zero bytes
 _WESTERN = "".join(bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(256))
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -46,7 +46,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     with open_input(path) as file:
         start = file.read(4)
         file.seek(0)
-        zeros = tuple(byte == 0 for byte in start)
+        zeros = tuple(place for place, byte in enumerate(start) if byte == 0)
         unmarked = _UNMARKED.get(zeros, "utf-8-sig")
         encoding = next((name for mark, name in _MARKS if start.startswith(mark)), unmarked)
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
