@@ -94,11 +94,12 @@ class OptimizationOptions:
         "of the pixels in all training views",
     )
     split_threshold: float = option(
-        0.0004, "long_axis: mean absolute gradient from which a Gaussian may be split"
+        0.0002, "long_axis: mean absolute gradient from which a Gaussian may be split"
     )
     opacity_fade: float = option(
-        0.1, "long_axis: fall in the opacity's logit in 100 iterations, for Gaussians in view"
+        0.0025, "long_axis: fall in the logit of a Gaussian's opacity for each image that shows it"
     )
+    scale_fade: float = option(0.0004, "long_axis: likewise, in the logarithm of its scales")
     opacity_reg: float = option(0.0, "weight of the mean opacity in the loss (mcmc: 0.01)")
     scale_reg: float = option(0.0, "weight of the mean scale in the loss (mcmc: 0.01)")
     noise_lr: float = option(0.0, "strength of faint Gaussians' random walk (mcmc: 500000)")

@@ -15,18 +15,17 @@ from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Statistics
 
 from . import rows
-from .periodic import LEAST_OPACITY, Periodic, budget_for_pixels
+from .periodic import Periodic, budget_for_pixels
 from .strategy import Reserve
 
 CHILD_OFFSET = 1.35  # in standard deviations of the longest axis
 LONG_AXIS_FACTOR = 0.55
 SHORT_AXIS_FACTOR = 0.893
 OPACITY_FACTOR = 0.6
-VIEW_POWER = 0.5
+VIEW_POWER = 0.0
 RAMP_POWER = 0.5
-PRUNE = LEAST_OPACITY
-FULL_AT = 1.0
-FADE_POWER = 1.0
+PRUNE = 0.02
+FULL_AT = 0.8
 
 
 class LongAxis(Periodic):
@@ -36,18 +35,19 @@ class LongAxis(Periodic):
         return budget_for_pixels(self.facts, self.options.budget_factor)
 
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
-        # A Gaussian in view fades unless its gradient holds it up, which frees the idle ones.
-        interval = self.options.densification_interval
-        seen = (state.statistics[: state.count, Statistic.VIEWS, None] / interval) ** FADE_POWER
-        fade = self.options.opacity_fade * interval / 100
-        state.shift_geometry(OPACITY, slice(0, state.count), -fade * seen)
+        # A Gaussian in view fades and shrinks unless its gradient holds it up. That frees the idle
+        # ones, thins the layers that each pixel must blend, and leaves fewer floaters.
+        everyone = slice(0, state.count)
+        sightings = state.statistics[everyone, Statistic.VIEWS, None]
+        state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * sightings)
+        state.shift_geometry(SCALE, everyone, -self.options.scale_fade * sightings)
         rows.remove(state, ~(rows.opacities(state) >= PRUNE))
 
         sums = state.statistics[: state.count]
         pull, views = sums[:, Statistic.ABSOLUTE_GRADIENT], sums[:, Statistic.VIEWS].clamp_min(1)
         candidates = (pull > self.options.split_threshold * views).nonzero()[:, 0]
         scores = pull / views**VIEW_POWER
-        count = rows.room(state, len(candidates), self._allowance(iteration), reserve)
+        count = rows.room(state, len(candidates), self._allowance(iteration), reserve, self.team)
         _split(state, rows.best_rows(candidates, scores, count))
 
     def _allowance(self, iteration: int) -> int:
