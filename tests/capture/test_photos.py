@@ -84,3 +84,12 @@ def test_heic_without_its_reader_says_what_to_install(tmp_path, monkeypatch):
     (tmp_path / "a.HEIC").touch()
     with pytest.raises(UserError, match=r"a\.HEIC.*pip install pillow-heif"):
         prepare(tmp_path)
+
+
+def test_another_colour_space_is_brought_to_srgb(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"gXYZ", b"rXYZ").replace(b"....", b"gXYZ")
+    renamed = swapped.replace("sRGB".encode("utf-16-be"), "sGRB".encode("utf-16-be"))
+    UPRIGHT.save(tmp_path / "a.png", icc_profile=renamed)
+    prepare(tmp_path)
+    assert np.abs(patches(tmp_path / "out/a.png") - PIXELS[..., [1, 0, 2]]).max() <= 2
