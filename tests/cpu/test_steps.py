@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from diff_gaussian_rasterization.cpu.stages import CpuStages
+from diff_gaussian_rasterization.fused.state import Statistic
 from diff_gaussian_rasterization.native.autograd import rasterize
 from diff_gaussian_rasterization.native.neighbours import neighbour_distances
 from diff_gaussian_rasterization.reference.renderer import activate, view_settings
@@ -27,6 +28,14 @@ def trained_bytes(stages, threads):
     losses = [run.train(2), run.train(1, shrink=2, **MCMC)]
     arrays = [*losses, run.exposure.values, *run.state.arrays()]
     return b"".join(np.asarray(array).tobytes() for array in arrays)
+
+
+def draw(stages, raw, view):
+    inputs = activate(raw, torch.zeros_like(raw.xyz))
+    inputs = inputs._make(None if values is None else values.contiguous() for values in inputs)
+    settings = view_settings(view, (0.2, 0.4, 0.6), raw.sh_degree, raw.xyz, False)
+    matrices = {name: getattr(settings, name).contiguous() for name in ("viewmatrix", "projmatrix")}
+    return rasterize(stages, inputs, settings._replace(**matrices))
 
 
 def spoilt(raw):
@@ -50,6 +59,23 @@ def test_a_step_of_many_tasks_matches_the_reference(stages):
     assert_close(ours.state.statistics.T, expected.state.statistics.T, 1e-2)
 
 
+@pytest.mark.parametrize("coasting", [0.0, 30.0])
+def test_skipping_whole_vectors_loses_no_gaussian_that_is_in_view(stages, coasting):
+    view = orbit_view(0.7, 70, 41, distance=0.3, off_centre=(0.3, -0.2))
+    run = Run(stages, count=16 * 2000, stored_degree=0, views=[view])
+    # Sixteen of a kind, so that each vector is judged by one Gaussian, of any size and speed.
+    raw = random_gaussians(2000, 0, size=0.02)
+    raw = raw._replace(xyz=2 * raw.xyz, scaling=raw.scaling + raw.opacity)
+    raw = raw.map(lambda values: values.repeat_interleave(16, 0))
+    run.state.schedule.coast[:] *= coasting
+    mean = raw._replace(xyz=raw.rotation[:, :3], scaling=-raw.rotation[:, 1:].abs())
+    run.state.assign(raw, (mean.map(lambda m: 7 * m.sign()), raw.map(torch.ones_like)))
+    expected = draw(stages, run.state.raw(), view).radii > 0
+    run.train(1, degree=0)
+    assert 0.05 < expected.float().mean() < 0.5
+    assert torch.equal(run.state.statistics[:, Statistic.VIEWS] > 0, expected)
+
+
 @pytest.mark.parametrize("settings", [{}, MCMC], ids=["lazy", "dense"])
 @pytest.mark.parametrize("antialiasing", [False, True])
 def test_rubbish_does_not_spread_to_the_loss_or_to_other_gaussians(stages, antialiasing, settings):
@@ -63,11 +89,7 @@ def test_rubbish_does_not_spread_to_the_loss_or_to_other_gaussians(stages, antia
 
 def test_rubbish_through_autograd_leaves_no_nan_in_the_image(stages):
     raw = spoilt(random_gaussians(301)).map(torch.Tensor.requires_grad_)
-    inputs = activate(raw, torch.zeros_like(raw.xyz))
-    inputs = inputs._make(None if values is None else values.contiguous() for values in inputs)
-    settings = view_settings(VIEWS[0], (0.2, 0.4, 0.6), 3, raw.xyz, False)
-    matrices = {name: getattr(settings, name).contiguous() for name in ("viewmatrix", "projmatrix")}
-    drawn = rasterize(stages, inputs, settings._replace(**matrices))
+    drawn = draw(stages, raw, VIEWS[0])
     assert not drawn.color.isnan().any()
     drawn.alpha.sum().backward()
     assert raw.features_dc.grad[1::2].isfinite().all()
