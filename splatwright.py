@@ -13,6 +13,7 @@ COMMANDS = {
     "view": "look at a model in the browser",
     "export": "write a model as .ply, .compressed.ply, .splat or .spz",
     "full_eval": "train, render and score the standard benchmark scenes",
+    "check_gpus": "check that several GPUs train correctly, and measure their speed-up",
     "make_depth_scale": "write the depth_params.json that depth supervision needs",
 }
 

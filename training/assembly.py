@@ -30,7 +30,7 @@ from scene.system import usable_cores
 
 from .console import Console
 from .density import make_strategy
-from .density.strategy import SceneFacts, Strategy
+from .density.strategy import Reserve, SceneFacts, Strategy
 from .ranks.distributed import DistributedTeam
 from .ranks.forecast import forecast
 from .ranks.launch import device_name
@@ -163,14 +163,7 @@ def assemble(setting: Setting, console: Console, stack: ExitStack) -> Trainer:
             deque(decoded([view.source.for_scoring() for view in scene.test_cameras]), maxlen=0)
         stepper, exposure, sh_degree = made.result()
     setting.start = None
-
-    def warn(warning: str) -> None:  # each rank's memory is its own news
-        Console().warn(f"in the shard of rank {team.rank}: {warning}" if team.size > 1 else warning)
-
-    most_rows = recipe.cap_max and min(
-        int(MOST_IMBALANCE * recipe.cap_max / team.size) + 1, recipe.cap_max
-    )
-    reserve = setting.budget.reserver(stepper, images, warn, most_rows)
+    reserve = _reserver(setting, stepper, images)
     gaussians = int(team.gather(stepper.state.count).sum())
     sh_head_start = sh_degree - schedule.sh_raises(stepper.state.step)
     return Trainer(
@@ -185,6 +178,22 @@ def assemble(setting: Setting, console: Console, stack: ExitStack) -> Trainer:
         team,
         gaussians,
     )
+
+
+def _reserver(setting: Setting, stepper: Stepper, images: TrainingImages) -> Reserve:
+    team, cap = setting.team, setting.options.optimization.cap_max
+
+    def warn(warning: str) -> None:  # each rank's memory is its own news
+        Console().warn(f"in the shard of rank {team.rank}: {warning}" if team.size > 1 else warning)
+
+    most_rows = cap and min(int(MOST_IMBALANCE * cap / team.size) + 1, cap)
+    grow = setting.budget.reserver(stepper, images, warn, most_rows)
+
+    def reserve(wanted: int) -> int:
+        with team.busy():  # it may have to move the images to the disk
+            return grow(wanted)
+
+    return reserve
 
 
 def _make_stepper(setting: Setting, schedule: Schedule) -> tuple[Stepper, Exposure | None, int]:

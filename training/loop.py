@@ -120,8 +120,7 @@ class Loop:
         self.progress.close()
         self.outputs.checkpoint(self.trainer.iteration, automatic=True)
         command = command_line("train", "-m", self.outputs.folder, "--resume")
-        if (ranks := self.trainer.team.size) > 1:
-            command = with_torchrun(command, ranks)
+        command = with_torchrun(command, self.trainer.team)
         self.outputs.console.alert(
             f"Stopped after iteration {self.trainer.iteration}. To continue:\n  {command}"
         )

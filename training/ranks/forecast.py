@@ -16,7 +16,8 @@ WORTHWHILE = 1.5  # the speed-up below which one device is the better use of the
 # H100, and of one processor core.
 _WORK = {"cuda": (3.7e-8, 3.2e-8), "cpu": (1.0e-7, 1.2e-7)}
 _SLOWEST_VIEW = 1.15  # of a batch, against the mean
-_SHARD_WORK = 0.7  # a shard's projection, packing and update, against those of the whole model
+# A shard's projection, packing and update for all views, against the whole model's for one.
+_SHARD_WORK = {"cuda": 0.7, "cpu": 1.2}
 _MOST_TIMED_WORDS = 1 << 22
 _REPEATS = 3
 
@@ -59,7 +60,7 @@ def estimated_speed_up(
         workers = torch.get_num_threads()
     per_gaussian, per_pixel = _WORK[device.type]
     model, image = per_gaussian * gaussians / workers, per_pixel * pixels / workers
-    sharded = _SHARD_WORK * model + _SLOWEST_VIEW * image + exchange_seconds
+    sharded = _SHARD_WORK[device.type] * model + _SLOWEST_VIEW * image + exchange_seconds
     return ranks * (model + image) / sharded
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,11 +43,13 @@ def joined(timeout: float) -> Iterator[Team]:
         team.watchdog.finish()
         team.close()
         raise
-    except (UserError, BackendError) as error:
-        team.watchdog.fail(str(error), 2)
-        raise
     except BaseException as error:
-        team.watchdog.fail(f"{type(error).__name__} {error}", 1)
+        if team.transport == "NCCL":  # which might wait for ever for the others
+            atexit.unregister(_disconnect)
+        if isinstance(error, UserError | BackendError):
+            team.watchdog.fail(str(error), 2)
+        else:
+            team.watchdog.fail(f"{type(error).__name__} {error}", 1)
         raise
     team.watchdog.finish()
     team.close()
@@ -60,10 +63,13 @@ def device_name(options: DeviceOptions, team: Team) -> str | None:
     return options.device
 
 
-def with_torchrun(command: str, ranks: int) -> str:
-    """A `command_line` for so many ranks of one machine."""
+def with_torchrun(command: str, team: Team) -> str:
+    """A `command_line` that starts this team again."""
+    if team.size == 1:
+        return command
     program = command.removeprefix("python ") if command.startswith("python ") else f"-m {command}"
-    return f"torchrun --nproc_per_node {ranks} {program}"
+    is_local = team.size == team.local_size
+    return f"torchrun {f'--nproc_per_node {team.size}' if is_local else '[as before]'} {program}"
 
 
 def _connect(is_local: bool) -> None:
@@ -75,22 +81,31 @@ def _connect(is_local: bool) -> None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
     try:
-        if world_size() == 1:
-            store = dist.HashStore()  # type: ignore[attr-defined]
-            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-        else:
-            dist.init_process_group("gloo", timeout=_ARRIVAL)
+        rank, size = _number("RANK", 0) if world_size() > 1 else 0, world_size()
+        dist.init_process_group(
+            "gloo", timeout=_ARRIVAL, world_size=size, rank=rank, store=_store(is_local)
+        )
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"WORLD_SIZE asks for {world_size()} ranks, but they cannot meet: "
             f"{str(error).splitlines()[0]}. Start them with torchrun, or unset RANK to train alone."
         ) from None
-    atexit.register(_disconnect, dist.group.WORLD)
+    atexit.register(_disconnect)
 
 
-def _disconnect(group: object) -> None:
-    # Torch's threads must end before the interpreter. After a failure NCCL might wait for ever.
-    if dist.is_initialized() and dist.group.WORLD is group and not torch.cuda.is_initialized():
+def _store(is_local: bool) -> Any:
+    if world_size() == 1:
+        return dist.HashStore()
+    store, _, _ = next(dist.rendezvous("env://", timeout=_ARRIVAL))
+    # After a restart, torchrun's store still holds the old ranks' addresses. Only within one
+    # machine is the count of restarts sure to be the same for all.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_local else ""
+    return dist.PrefixStore(f"splatwright{attempt}", store)
+
+
+def _disconnect() -> None:
+    """Torch's threads must end before the interpreter does."""
+    if dist.is_initialized():
         dist.destroy_process_group()
 
 
