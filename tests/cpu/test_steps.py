@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from diff_gaussian_rasterization.cpu.stages import CpuStages
+from diff_gaussian_rasterization.fused.adam import Group
 from diff_gaussian_rasterization.fused.state import Statistic
 from diff_gaussian_rasterization.native.autograd import rasterize
 from diff_gaussian_rasterization.native.neighbours import neighbour_distances
@@ -59,7 +60,7 @@ def test_a_step_of_many_tasks_matches_the_reference(stages):
     assert_close(ours.state.statistics.T, expected.state.statistics.T, 1e-2)
 
 
-@pytest.mark.parametrize("coasting", [0.0, 30.0])
+@pytest.mark.parametrize("coasting", [[], [Group.POSITION], [Group.SCALE]], ids=str)
 def test_skipping_whole_vectors_loses_no_gaussian_that_is_in_view(stages, coasting):
     view = orbit_view(0.7, 70, 41, distance=0.3, off_centre=(0.3, -0.2))
     run = Run(stages, count=16 * 2000, stored_degree=0, views=[view])
@@ -67,8 +68,8 @@ def test_skipping_whole_vectors_loses_no_gaussian_that_is_in_view(stages, coasti
     raw = random_gaussians(2000, 0, size=0.02)
     raw = raw._replace(xyz=2 * raw.xyz, scaling=raw.scaling + raw.opacity)
     raw = raw.map(lambda values: values.repeat_interleave(16, 0))
-    run.state.schedule.coast[:] *= coasting
-    mean = raw._replace(xyz=raw.rotation[:, :3], scaling=-raw.rotation[:, 1:].abs())
+    run.state.schedule.coast[:, coasting] *= 30
+    mean = raw._replace(xyz=raw.rotation[:, :3], scaling=raw.rotation[:, 1:].abs())
     run.state.assign(raw, (mean.map(lambda m: 7 * m.sign()), raw.map(torch.ones_like)))
     expected = draw(stages, run.state.raw(), view).radii > 0
     run.train(1, degree=0)
