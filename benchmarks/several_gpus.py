@@ -114,10 +114,10 @@ class Bench:
             ranks * self.plain / (planning + slowest.sum() + on_the_wire / rate)
             for rate in (NVLINK, PCIE)
         ]
-        project, draw, update = 1e6 * slowest
+        model, draw = 1e6 * slowest
         print(
-            f"{ranks} shards, µs a step: planning {1e6 * planning:.0f}, project {project:.0f}, "
-            f"slowest view {draw:.0f} (mean {1e6 * phases[..., 1].mean():.0f}), update {update:.0f}"
+            f"{ranks} shards, µs a step: planning {1e6 * planning:.0f}, update and project "
+            f"{model:.0f}, slowest view {draw:.0f} (mean {1e6 * phases[..., 1].mean():.0f})"
             f"\n  a rank sends {sent / 1e6:.1f} MB (DDP: {ddp / 1e6:.0f}); the busiest links carry "
             f"{on_the_wire / 1e6:.1f} MB, {1e6 * on_the_wire / NVLINK:.0f} µs at 200 GB/s"
             f"\n  predicted speed-up: {gains[0]:.2f}x at 200 GB/s, {gains[1]:.2f}x at 20 GB/s"
@@ -148,21 +148,20 @@ class Bench:
             (lambda a, b: a.elapsed_time(b) / 1000) if self.on_gpu else (lambda a, b: b - a)
         )
         seconds = np.array([list(map(between, own[::2], own[1::2])) for own in marks])
-        phases = seconds.reshape(ranks, self.steps, 3).swapaxes(0, 1)
+        phases = seconds.reshape(ranks, self.steps, 2).swapaxes(0, 1)[1:]  # the first has no update
         return planning, phases, np.reshape(traffic, (ranks, self.steps, 2, 2)).swapaxes(0, 1)
 
     def _watched(
         self, stepper: ShardedStepper, marks: list[Any], traffic: list[list[int]]
     ) -> Routine[None]:
         """One step. Notes when each phase begins and ends, and the bytes sent and received."""
-        marks.append(self._now())
+        began = self._now()
         for transfer in stepper.stepping():
-            marks.append(self._now())
+            marks += [began, self._now()]
             both = (transfer.sent_sizes, transfer.received_sizes)
             traffic.append([4 * (sum(words) - words[stepper.rank]) for words in both])
             yield transfer
-            marks.append(self._now())
-        marks.append(self._now())
+            began = self._now()
 
     def _now(self) -> Any:
         if not self.on_gpu:
@@ -204,7 +203,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--steps", type=int, default=200, help="in a timed span")
+    parser.add_argument(
+        "--steps", type=int, default=300, help="in a span; the loop takes about 300"
+    )
     parser.add_argument("--ranks", type=int, nargs="+", default=[4, 2, 8])
     args = parser.parse_args()
     parts, choice, results = args.parts or PARTS, choose(), []

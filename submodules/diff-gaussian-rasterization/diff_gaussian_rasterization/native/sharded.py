@@ -58,7 +58,8 @@ class ShardedStepper(NativeStepper):
         self._exchange = exchange
         self._counts_all_rows = False
         self._slots = allocate("Slot", 2 * MAX_PLAN_STEPS * setup.batch_size, stages.device)
-        self._recordings = [Recording(stages) for _ in range(3)]
+        self._turn_recording = Recording(stages)
+        self._owes_update = False
 
     def scratch_bytes(self, capacity: int) -> int:
         entries = capacity * self.setup.batch_size
@@ -94,19 +95,22 @@ class ShardedStepper(NativeStepper):
         self._record(plan, self._model_job(plan, int(table[:, -1].sum())))
 
     def stepping(self) -> Routine[None]:
-        project, draw, update = self._pieces
+        """A step's update waits for the next step or the finish, which saves a graph launch."""
         outgoing, incoming, replies = self._buffers
         sent, received = next(self._entries)
-        project()
+        (self._turn if self._owes_update else self._project)()
         yield _transfer(outgoing, sent, incoming, received, SPLAT_PLANES)
-        draw()
+        self._replay()
         yield _transfer(replies, received, outgoing, sent, self._gradient_planes)
         if self._exposure_gradient is not None:
             parts = yield from gathering(self._exposure_gradient, self.ranks)
             torch.sum(parts, dim=0, out=self._exposure_gradient)
-        update()
+        self._owes_update = True
 
     def finishing(self) -> Routine[StepLosses]:
+        if self._owes_update:
+            self._update()
+            self._owes_update = False
         status = download("Status", self._status)
         self._counts_all_rows = bool(status.outgrown)  # so that the next step is sure to fit
         margin = self.margin * (2 if status.outgrown else 0.95)
@@ -196,12 +200,16 @@ class ShardedStepper(NativeStepper):
             stages.update(model)
             stages.advance(advance)
 
-        first, second, third = self._recordings
-        self._pieces = (
-            first.of(lambda: stages.project_packed(jobs[0]), jobs[0]),
-            second.of(draw, *jobs, *frames, self.lists.prepare(frames[0])),
-            third.of(update, jobs[0], advance),
-        )
+        def project() -> None:
+            stages.project_packed(jobs[0])
+
+        def turn() -> None:
+            update()
+            project()
+
+        self._project, self._update = project, update
+        self._turn = self._turn_recording.of(turn, jobs[0], advance)
+        self._replay = self._recording.of(draw, *jobs, *frames, self.lists.prepare(frames[0]))
 
 
 def _transfer(
