@@ -53,7 +53,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority=0: device)
     monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=fake.streams[d.index])
+        torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=fake.streams[index])
     )
     return fake
 

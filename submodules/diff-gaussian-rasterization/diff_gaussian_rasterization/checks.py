@@ -9,8 +9,7 @@ from torch import Tensor
 
 from .calls import GaussianRasterizationSettings, RasterInputs
 from .sh import MAX_SH_DEGREE
-
-MAX_IMAGE_SIDE = 65_535
+from .views import MAX_IMAGE_SIDE
 
 # For each input: the caller's name for it, and its shape after N. "K" is any size.
 _INPUTS = {

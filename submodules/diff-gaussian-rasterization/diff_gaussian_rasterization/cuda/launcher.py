@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import threading
-from collections.abc import Iterator
 from typing import Any, Callable, Protocol
 
 import torch
@@ -40,25 +38,19 @@ class DriverLauncher:
         handle = self._call("cuDeviceGet", device.index)
         self._context = self._call("cuDevicePrimaryCtxRetain", handle)
         self._kernels = {}
-        with self._own_context():
-            for name, cubin in cubins.items():
-                module = self._call("cuModuleLoadData", cubin)
-                for kernel in kernel_names(name):
-                    self._kernels[kernel] = self._call(
-                        "cuModuleGetFunction", module, kernel.encode()
-                    )
+        for name, cubin in cubins.items():
+            module = self._call_in_context("cuModuleLoadData", cubin)
+            for kernel in kernel_names(name):
+                function = self._call_in_context("cuModuleGetFunction", module, kernel.encode())
+                self._kernels[kernel] = function
 
     def launch(self, kernel: str, blocks: int, threads: int, *arguments: Struct) -> None:
         if blocks == 0:
             return
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = torch.cuda.current_stream(self.device.index).cuda_stream
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        shape = (blocks, 1, 1, threads, 1, 1)
-        with self._own_context():
-            function = self._kernels[kernel]
-            self._call(
-                "cuLaunchKernel", function, *shape, 0, stream, ctypes.addressof(addresses), 0
-            )
+        call = (self._kernels[kernel], blocks, 1, 1, threads, 1, 1, 0, stream)
+        self._call_in_context("cuLaunchKernel", *call, ctypes.addressof(addresses), 0)
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
@@ -74,12 +66,11 @@ class DriverLauncher:
             current.wait_stream(recording)
         return graph.replay
 
-    @contextlib.contextmanager
-    def _own_context(self) -> Iterator[None]:
+    def _call_in_context(self, function: str, *arguments: Any) -> Any:
         """The calling thread may have another device's context current, or none."""
         self._call("cuCtxPushCurrent", self._context)
         try:
-            yield
+            return self._call(function, *arguments)
         finally:
             self._call("cuCtxPopCurrent")
 

@@ -36,7 +36,8 @@ class CudaStages:
             self._each("loss_depth", threads, frame)
 
     def update(self, model: Struct) -> None:
-        self._each("update_model", model.out.count, model)
+        warps = divide_up(model.out.count, CONSTANTS["UPDATE_ROWS"])
+        self._launcher.launch("update_model", warps, 32, model)
 
     def advance(self, job: Struct) -> None:
         self._each("step_exposure", job.exposure_values, job)

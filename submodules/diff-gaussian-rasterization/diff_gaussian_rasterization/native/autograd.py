@@ -11,7 +11,6 @@ from torch.autograd.function import once_differentiable
 
 from ..calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
 from .jobs import SplatBuffers
-from .records import check_size
 from .stages import Stages, TileLists
 from .structs import STRUCTS, Struct, allocate, download, struct
 
@@ -27,7 +26,6 @@ def rasterize(
     stages: Stages, inputs: RasterInputs, settings: GaussianRasterizationSettings
 ) -> RasterOutputs:
     """All tensors are contiguous float32 on the stages' device."""
-    check_size(settings.image_width, settings.image_height)
     for_backward = torch.is_grad_enabled() and any(
         values is not None and values.requires_grad for values in inputs
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -13,10 +13,14 @@ from ..fused.frames import Frame
 from ..fused.raw import GEOMETRY_WIDTH, RawGaussians, sh_width, to_rows
 from ..fused.state import PIECE_ROWS, GaussianState
 from ..views import PinholeView
-from .jobs import Recording, SplatBuffers, state_fields
+from .jobs import SplatBuffers, state_fields
 from .records import shots_of
 from .stages import Stages
-from .structs import DTYPES, Struct, allocate, download, struct, upload
+from .structs import DTYPES, Struct, download, struct, upload
+
+# All that a frame needs from the host goes up in one copy, which also clears the status.
+_REQUEST_PARTS = ("Status", "Shot", "Step")
+_REQUEST = np.dtype([(name, DTYPES[name]) for name in _REQUEST_PARTS])
 
 
 class _FixedModel:
@@ -27,6 +31,12 @@ class _FixedModel:
         for start in range(0, self.count, PIECE_ROWS):
             rows = slice(start, start + PIECE_ROWS)
             self.geometry[rows], self.sh[rows] = to_rows(raw, rows, device)
+
+    def arrays(self) -> list[Tensor]:
+        return [self.geometry, self.sh]
+
+    def fields(self) -> dict[str, Any]:
+        return {"geometry": self.geometry, "sh": self.sh, "sh_width": self.sh.shape[2]}
 
 
 class NativeRenderer:
@@ -40,12 +50,12 @@ class NativeRenderer:
         self._stages = stages
         self._antialiasing = antialiasing
         self._lists = stages.tile_lists()
-        self._recording = Recording(stages)
         self._splats = SplatBuffers(0, device, gradients=False)
-        self._planes = torch.empty(0, device=device)
-        self._step = allocate("Step", 1, device, zero=True)
-        self._shot = allocate("Shot", 1, device)
-        self._status = allocate("Status", 1, device)
+        self._request = np.zeros(1, _REQUEST)
+        self._uploaded = torch.empty(_REQUEST.itemsize, dtype=torch.uint8, device=device)
+        sizes = [DTYPES[name].itemsize for name in _REQUEST_PARTS]
+        self._status, self._shot, self._step = self._uploaded.split(sizes)
+        self._recorded_for: object = None
 
     def render(
         self,
@@ -56,61 +66,89 @@ class NativeRenderer:
         scale_modifier: float = 1.0,
         depth_and_alpha: bool = False,
     ) -> Frame:
-        model = self._model_job(view, background, sh_degree, scale_modifier)
-        return self._draw(view, model.out, depth_and_alpha, model)
+        model = self._model
+        # Frames that agree in all of this share a recording. A state's arrays move as it grows.
+        places = [array.data_ptr() for array in model.arrays()]
+        picture = (view.width, view.height, depth_and_alpha)
+        setup = (picture, sh_degree, scale_modifier, model.count, places)
+        while True:
+            if setup != self._recorded_for:
+                job = self._model_job(sh_degree, scale_modifier)
+                self._replay = self._stages.record(
+                    self._drawing(view, job.out, depth_and_alpha, job)
+                )
+                self._recorded_for = setup
+            if frame := self._attempt(self._replay, view, background):
+                return frame
 
     def visible_splats(
         self, view: PinholeView, sh_degree: int | None, scale_modifier: float
     ) -> Tensor:
         """This model's part of a picture, as `Splat` rows for `blend`."""
-        self._stages.project(self._model_job(view, (0, 0, 0), sh_degree, scale_modifier))
+        self._aim(view, (0, 0, 0))
+        self._stages.project(self._model_job(sh_degree, scale_modifier))
         count = self._model.count
         return self._splats.splats[:count][self._splats.keys[:count] >= 0]
 
     def blend(
         self, splats: Tensor, view: PinholeView, background: Sequence[float], depth_and_alpha: bool
     ) -> Frame:
-        self._aim(view, background)
         keys = splats[:, DTYPES["Splat"].fields["depth"][1] :].contiguous()
         given = struct("Splats", keys=keys, splats=splats, count=len(splats))
-        return self._draw(view, given, depth_and_alpha)
+        while True:
+            if frame := self._attempt(
+                self._drawing(view, given, depth_and_alpha), view, background
+            ):
+                return frame
 
     def _aim(self, view: PinholeView, background: Sequence[float]) -> None:
-        shot = shots_of([view])
-        shot["camera"]["background"] = background
-        upload(shot, self._shot)
+        model, request = self._model, self._request
+        request["Shot"] = shots_of([view])
+        request["Shot"]["camera"]["background"] = background
+        if isinstance(model, GaussianState):
+            request["Step"]["number"] = model.step + 1
+            request["Step"]["coast_before"] = model.schedule.coast[model.step]
+        upload(request, self._uploaded)
 
-    def _model_job(
-        self,
-        view: PinholeView,
-        background: Sequence[float],
-        sh_degree: int | None,
-        scale_modifier: float,
-    ) -> Struct:
+    def _attempt(
+        self, draw: Callable[[], None], view: PinholeView, background: Sequence[float]
+    ) -> Frame | None:
+        """None if a list overflowed. The next drawing will have room."""
         self._aim(view, background)
-        count = self._model.count
-        if self._splats.capacity < count:
-            self._splats = SplatBuffers(count, self._stages.device, gradients=False)
+        draw()
+        planes = self._planes.clone()
+        status = download("Status", self._status)
+        if status.overflowed:
+            self._lists.fit(status)
+            self._recorded_for = None
+            return None
+        return Frame(*planes.split([3, 1, 1])) if len(planes) > 3 else Frame(planes, None, None)
+
+    def _model_job(self, sh_degree: int | None, scale_modifier: float) -> Struct:
+        model = self._model
+        if self._splats.capacity < model.count:
+            self._splats = SplatBuffers(model.count, self._stages.device, gradients=False)
+            self._recorded_for = None
         return struct(
             "ModelJob",
-            **self._model_fields(),
-            out=self._splats.struct(count),
+            **(state_fields(model) if isinstance(model, GaussianState) else model.fields()),
+            out=self._splats.struct(model.count),
             step=self._step,
             shots=self._shot,
             views=1,
-            sh_degree=min(self._model.sh_degree, 3 if sh_degree is None else sh_degree),
+            sh_degree=model.sh_degree if sh_degree is None else min(sh_degree, model.sh_degree),
             antialiasing=self._antialiasing,
             scale_modifier=scale_modifier,
         )
 
-    def _draw(
+    def _drawing(
         self, view: PinholeView, splats: Struct, depth_and_alpha: bool, model: Struct | None = None
-    ) -> Frame:
+    ) -> Callable[[], None]:
         """Without a `model` to project, the splats are there already."""
         stages, lists = self._stages, self._lists
+        self._recorded_for = None
         shape = (5 if depth_and_alpha else 3, view.height, view.width)
-        if self._planes.shape != shape:
-            self._planes = torch.empty(shape, device=stages.device)
+        self._planes = torch.empty(shape, dtype=torch.float32, device=stages.device)
         depth, alpha = self._planes[3:] if depth_and_alpha else (None, None)
         frame = struct(
             "FrameJob",
@@ -121,31 +159,12 @@ class NativeRenderer:
             max_width=view.width,
             max_height=view.height,
         )
+        lists.prepare(frame)
 
-        def run() -> None:
+        def draw() -> None:
             if model:
                 stages.project(model)
             lists.bin(frame)
             lists.blend(frame)
 
-        while True:
-            self._status.zero_()
-            self._recording.of(run, model or b"", frame, lists.prepare(frame))()
-            planes = self._planes.clone()
-            status = download("Status", self._status)
-            lists.fit(status)
-            if not status.overflowed:
-                break
-        if depth_and_alpha:
-            return Frame(*planes.split([3, 1, 1]))
-        return Frame(planes, None, None)
-
-    def _model_fields(self) -> dict[str, Any]:
-        model = self._model
-        if isinstance(model, _FixedModel):
-            return {"geometry": model.geometry, "sh": model.sh, "sh_width": model.sh.shape[2]}
-        step = np.zeros(1, DTYPES["Step"])
-        step["number"] = model.step + 1
-        step["coast_before"] = model.schedule.coast[model.step]
-        upload(step, self._step)
-        return state_fields(model)
+        return draw

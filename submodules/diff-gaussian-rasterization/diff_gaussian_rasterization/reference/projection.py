@@ -10,10 +10,10 @@ from torch import Tensor
 from ..calls import GaussianRasterizationSettings, RasterInputs
 from ..geometry import covariance_matrices, fill_symmetric
 from ..sh import sh_colors
+from ..views import SLOPE_LIMIT
 
 TILE = 16
 DILATION = 0.3  # added to the variances on screen, in square pixels
-VIEW_MARGIN = 1.3  # the projection is linearised no further out than this, in NDC
 MIN_ANTIALIASING_RATIO = 0.000025
 MAX_RADIUS = 2.0**30
 
@@ -94,7 +94,7 @@ def _jacobians(in_camera: Tensor, size: Tensor, tangents: Tensor, axis_ndc: Tens
     sideways, depth = in_camera.split([2, 1], dim=1)
     with torch.no_grad():
         slope = sideways / depth
-        low, high = ((margin - axis_ndc) * tangents for margin in (-VIEW_MARGIN, VIEW_MARGIN))
+        low, high = ((margin - axis_ndc) * tangents for margin in (-SLOPE_LIMIT, SLOPE_LIMIT))
         held = slope.clamp(low, high)
         held_sideways = held * depth
     # As in the original, a clamped coordinate is a constant, although it moves with the depth.
