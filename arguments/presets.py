@@ -17,39 +17,43 @@ class Preset:
     values: Mapping[str, Any]  # by option name
 
 
+_BRISK = {
+    "densify": "long_axis",
+    "position_lr_init": 0.0001,
+    "higher_sh_lr_share": 0.2,
+    "opacity_lr": 0.05,
+    "scaling_lr": 0.01,
+    "rotation_lr": 0.003,
+    "cooldown": 0.25,
+}
+
 PRESETS = {
     "original": Preset("the published recipe", {}),
     "fast": Preset(
         "the original's quality in the least time",
         {
+            **_BRISK,
             "iterations": 10_000,
-            "densify": "long_axis",
             "densify_from_iter": 200,
             "densify_until_iter": 7_500,
-            "position_lr_init": 0.0001,
             "position_lr_final": 0.000005,
             "position_lr_max_steps": 10_000,
-            "higher_sh_lr_share": 0.2,
             "sh_degree_interval": 400,
-            "cooldown": 0.25,
             "coarse_until_iter": 5_400,
         },
     ),
     "quality": Preset(
-        "the best quality, in about the time that other trainers need for the published recipe",
+        "the best quality, in less time than other trainers need for the published recipe",
         {
-            "iterations": 30_000,
-            "densify": "long_axis",
+            **_BRISK,
+            "iterations": 24_000,
             "densify_from_iter": 300,
-            "densify_until_iter": 20_000,
+            "densify_until_iter": 18_000,
             "budget_factor": 150.0,
-            "opacity_fade": 0.0015,
             "scale_fade": 0.0001,
-            "position_lr_init": 0.0001,
             "position_lr_final": 0.000003,
-            "higher_sh_lr_share": 0.2,
-            "cooldown": 0.25,
-            "coarse_until_iter": 9_000,
+            "position_lr_max_steps": 24_000,
+            "coarse_until_iter": 12_000,
         },
     ),
 }

@@ -22,10 +22,9 @@ CHILD_OFFSET = 1.35  # in standard deviations of the longest axis
 LONG_AXIS_FACTOR = 0.55
 SHORT_AXIS_FACTOR = 0.893
 OPACITY_FACTOR = 0.6
-VIEW_POWER = 0.0
-RAMP_POWER = 0.5
-PRUNE = 0.02
-FULL_AT = 0.8
+USUAL_VIEWS = 100
+LEAST_OPACITY = 0.02
+FULL_AT = 0.8  # share of the rounds after which the whole budget may be spent
 
 
 class LongAxis(Periodic):
@@ -37,24 +36,27 @@ class LongAxis(Periodic):
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
         # A Gaussian in view fades and shrinks unless its gradient holds it up. That frees the idle
         # ones, thins the layers that each pixel must blend, and leaves fewer floaters.
-        everyone = slice(0, state.count)
+        everyone, caution = slice(0, state.count), self._caution()
         sightings = state.statistics[everyone, Statistic.VIEWS, None]
-        state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * sightings)
+        state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * caution * sightings)
         state.shift_geometry(SCALE, everyone, -self.options.scale_fade * sightings)
-        rows.remove(state, ~(rows.opacities(state) >= PRUNE))
+        rows.remove(state, ~(rows.opacities(state) >= LEAST_OPACITY))
 
         sums = state.statistics[: state.count]
         pull, views = sums[:, Statistic.ABSOLUTE_GRADIENT], sums[:, Statistic.VIEWS].clamp_min(1)
-        candidates = (pull > self.options.split_threshold * views).nonzero()[:, 0]
-        scores = pull / views**VIEW_POWER
+        candidates = (pull > self.options.split_threshold * caution * views).nonzero()[:, 0]
         count = rows.room(state, len(candidates), self._allowance(iteration), reserve, self.team)
-        _split(state, rows.best_rows(candidates, scores, count))
+        _split(state, rows.best_rows(candidates, pull, count))
+
+    def _caution(self) -> float:
+        """With few views, a small error is more likely their noise than the scene's detail."""
+        return min(max(math.sqrt(USUAL_VIEWS / self.facts.views), 0.5), 2.0)
 
     def _allowance(self, iteration: int) -> int:
         progress = min((self.rounds.index(iteration) + 1) / len(self.rounds) / FULL_AT, 1)
         final = self.expected_count()
         first = min(self.facts.starting_points, final)
-        return int(first + (final - first) * progress**RAMP_POWER)
+        return int(first + (final - first) * math.sqrt(progress))
 
 
 def _split(state: GaussianState, parents: Tensor) -> None:
