@@ -88,7 +88,7 @@ class ImageCache:
             lock.acquire(timeout=0)
         except Timeout:
             if progress:
-                warn(f"Waiting for another run that is writing {path}")
+                warn(f"Waiting for another process that is writing {path}")
             lock.acquire()
         except NotImplementedError:
             pass  # without locks two runs both build, and either's pack serves
