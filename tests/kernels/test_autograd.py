@@ -7,7 +7,7 @@ from diff_gaussian_rasterization import reference
 from diff_gaussian_rasterization.calls import RasterInputs
 from diff_gaussian_rasterization.geometry import covariance_matrices
 from diff_gaussian_rasterization.native import autograd
-from diff_gaussian_rasterization.native.structs import struct
+from diff_gaussian_rasterization.native.workspace import borrow
 from diff_gaussian_rasterization.reference.renderer import activate, view_settings
 from tests.support.splats import (
     GOLDEN_CALLS,
@@ -165,11 +165,34 @@ def test_extreme_sizes_give_a_finite_image(stages, scale):
 
 @pytest.mark.parametrize(("pairs", "segments"), [(4, 10_000), (100_000, 2)])
 def test_an_overflowing_call_is_repeated(cuda_stages, pairs, segments):
-    needs = struct("Status", pairs_needed=pairs, segments_needed=segments)
-    autograd._recent_needs[cuda_stages] = needs
+    lists = borrow(cuda_stages, torch.empty(0)).lists  # returned at once, for the next call
+    lists.pair_capacity, lists.segment_capacity = pairs, segments
     assert_matches_reference(cuda_stages, make_inputs(200), orbit_view())
-    assert needs.pairs_needed > 4
-    assert needs.segments_needed > 2
+    assert lists.pair_capacity > 4
+    assert lists.segment_capacity > 2
+
+
+def test_calls_that_overlap_or_repeat_keep_apart(stages):
+    inputs = RasterInputs._make(
+        None if v is None else v.to(stages.device).contiguous() for v in make_inputs(80)
+    )
+    opacities = inputs.opacities.requires_grad_()
+
+    def image(angle):
+        settings = view_settings(orbit_view(angle), BACKGROUND, 3, opacities.detach())
+        return autograd.rasterize(stages, inputs, settings).color
+
+    def gradient(color):
+        return torch.autograd.grad(color.square().sum(), opacities)[0]
+
+    one_by_one = [gradient(image(angle)) for angle in range(4)]
+    for _ in range(3):
+        with torch.inference_mode():
+            unrelated = image(9)
+        together = [image(angle) for angle in range(4)]
+        assert not torch.equal(unrelated, together[-1])
+        for color, expected in zip(together, one_by_one, strict=True):
+            assert relative_error(gradient(color), expected) < 1e-5
 
 
 def test_backward_twice_after_the_image_was_changed_in_place(stages):

@@ -19,7 +19,7 @@
 struct Index {
   unsigned x;
 };
-static Index threadIdx, blockIdx, gridDim;
+static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -91,6 +91,7 @@ static bool run_grid(unsigned blocks, int threads) {
   if (!started) start_fibers();
   started = false;
   gridDim.x = blocks;
+  blockDim.x = threads;
   // Last block first: the hardware promises no order.
   for (blockIdx.x = blocks - 1; blockIdx.x < blocks; --blockIdx.x) {
     memset(finished, 0, sizeof finished);

@@ -58,7 +58,9 @@ class DriverLauncher:
         current, recording = torch.cuda.current_stream(self.device), self._recording_stream
         with self._recording, torch.cuda.device(self.device), torch.cuda.stream(recording):
             recording.wait_stream(current)
-            graph.capture_begin(capture_error_mode="thread_local")
+            # The first capture makes tensors that torch writes to in every later one.
+            with torch.inference_mode(False):
+                graph.capture_begin(capture_error_mode="thread_local")
             try:
                 run()
             finally:

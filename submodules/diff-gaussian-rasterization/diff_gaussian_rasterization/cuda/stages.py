@@ -36,8 +36,7 @@ class CudaStages:
             self._each("loss_depth", threads, frame)
 
     def update(self, model: Struct) -> None:
-        warps = divide_up(model.out.count, CONSTANTS["UPDATE_ROWS"])
-        self._launcher.launch("update_model", warps, 32, model)
+        self._each("update_model", model.out.count, model, CONSTANTS["UPDATE_BLOCK"])
 
     def advance(self, job: Struct) -> None:
         self._each("step_exposure", job.exposure_values, job)
@@ -73,5 +72,5 @@ class CudaStages:
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._launcher.record(run)
 
-    def _each(self, kernel: str, threads: int, job: Struct) -> None:
-        self._launcher.launch(kernel, divide_up(threads, BLOCK), BLOCK, job)
+    def _each(self, kernel: str, threads: int, job: Struct, block: int = BLOCK) -> None:
+        self._launcher.launch(kernel, divide_up(threads, block), block, job)

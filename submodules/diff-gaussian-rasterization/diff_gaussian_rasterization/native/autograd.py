@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
-from .jobs import SplatBuffers
-from .stages import Stages, TileLists
-from .structs import STRUCTS, Struct, allocate, download, struct
+from .stages import Stages
+from .structs import STRUCTS, Struct, allocate, struct
+from .workspace import borrow
 
 _INPUT_FIELDS = [field for field, _ in STRUCTS["Inputs"]._fields_]  # in `RasterInputs`' order
-
-# Each call has lists of its own, which its backward pass needs. They start as large as recent
-# calls needed, so that a call is seldom repeated for lack of room.
-_recent_needs: WeakKeyDictionary[Stages, Struct] = WeakKeyDictionary()
-_NEED_DECAY = 0.99
 
 
 def rasterize(
@@ -44,19 +38,15 @@ class _Rasterize(torch.autograd.Function):
         values = RasterInputs(*inputs)  # type: ignore[arg-type]
         device, count = stages.device, len(values.means3D)
         width, height = int(settings.image_width), int(settings.image_height)
-        color, depth, alpha = (
-            torch.empty(planes, height, width, dtype=torch.float32, device=device)
-            for planes in (3, 1, 1)
-        )
+        workspace = borrow(stages, ctx)
+        frame = workspace.frame(count, width, height, for_backward)
         radii = torch.empty(count, dtype=torch.int32, device=device)
-        splats = SplatBuffers(count, device, gradients=False)
-        shot, status = allocate("Shot", 1, device), allocate("Status", 1, device)
         job = struct(
             "InputsJob",
             values=_inputs_struct(inputs),
-            out=splats.struct(count),
+            out=frame.splats,
             radii=radii,
-            shot=shot,
+            shot=workspace.shot,
             view_matrix=settings.viewmatrix,
             projection_matrix=settings.projmatrix,
             camera_position=settings.campos,
@@ -70,23 +60,10 @@ class _Rasterize(torch.autograd.Function):
             antialiasing=bool(settings.antialiasing),
             scale_modifier=float(settings.scale_modifier),
         )
-        frame = struct(
-            "FrameJob",
-            splats=job.out,
-            images=struct("Images", color=color, inverse_depth=depth, alpha=alpha),
-            shot=shot,
-            status=status,
-            max_width=width,
-            max_height=height,
-            for_backward=for_backward,
-        )
         stages.project_inputs(job)
-        lists = _draw(stages, frame, status)
+        color, depth, alpha = workspace.draw(frame)
 
-        ctx.stages, ctx.job, ctx.frame, ctx.lists = stages, job, frame, lists
-        ctx.buffers = (splats, shot, status)
-        # Copies, because the original lets its callers change the images in place.
-        ctx.images = [image.clone() for image in (color, depth, alpha)] if for_backward else None
+        ctx.workspace, ctx.job, ctx.frame = workspace, job, frame
         ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(radii)
         ctx.set_materialize_grads(False)
@@ -95,17 +72,14 @@ class _Rasterize(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        stages, job, frame, inputs = ctx.stages, ctx.job, ctx.frame, ctx.saved_tensors
+        stages, job, frame, inputs = ctx.workspace.stages, ctx.job, ctx.frame, ctx.saved_tensors
         color, _, depth, alpha = (None if each is None else each.contiguous() for each in upstream)
         if color is None:
-            color = torch.zeros_like(ctx.images[0])
+            color = inputs[0].new_zeros(3, job.height, job.width)
         sums = allocate("SplatGradient", job.out.count, stages.device, zero=True)
         job.out.gradients = frame.splats.gradients = sums.data_ptr()
-        frame.images = struct(
-            "Images", **dict(zip(("color", "inverse_depth", "alpha"), ctx.images))
-        )
         frame.gradients = struct("Images", color=color, inverse_depth=depth, alpha=alpha)
-        ctx.lists.blend_backward(frame)
+        ctx.workspace.lists.blend_backward(frame)
 
         gradients = [
             torch.zeros_like(values) if wanted else None
@@ -118,21 +92,3 @@ class _Rasterize(torch.autograd.Function):
 
 def _inputs_struct(tensors: Any) -> Struct:
     return struct("Inputs", **dict(zip(_INPUT_FIELDS, tensors)))
-
-
-def _draw(stages: Stages, frame: Struct, status_buffer: Tensor) -> TileLists:
-    lists = stages.tile_lists()
-    recent = _recent_needs.setdefault(stages, struct("Status"))
-    lists.fit(recent)
-    while True:
-        status_buffer.zero_()
-        lists.prepare(frame)
-        lists.bin(frame)
-        lists.blend(frame)
-        status = download("Status", status_buffer)
-        if not status.overflowed:
-            break
-        lists.fit(status)
-    recent.pairs_needed = max(status.pairs_needed, int(_NEED_DECAY * recent.pairs_needed))
-    recent.segments_needed = max(status.segments_needed, int(_NEED_DECAY * recent.segments_needed))
-    return lists
