@@ -6,16 +6,14 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 import train
 from arguments.command import CommandParser, run_command
-from arguments.training import parse_flags
 from scene.errors import UserError
-from scene.formats.ply import read_gaussians
-from scene.saved_models import ply_path
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CHECKED_STEPS = 25
 MOST_PSNR_GAP, MOST_OPACITY_GAP = 0.05, 0.05
@@ -41,6 +39,9 @@ class Runs:
 
 
 def check_agreement(runs: Runs, ranks: int) -> bool:
+    from scene.formats.ply import read_gaussians
+    from scene.saved_models import ply_path
+
     iterations = CHECKED_STEPS * ranks
     print(f"Training {iterations} images in batches of {ranks}, alone and sharded", flush=True)
     flags = [*_STEADY, f"--iterations={iterations}", f"--batch_size={ranks}", "--steps_scaler=1"]
@@ -58,8 +59,10 @@ def check_agreement(runs: Runs, ranks: int) -> bool:
     return agree
 
 
-def opacity_gap(whole: torch.Tensor, sharded: torch.Tensor, ranks: int) -> float:
+def opacity_gap(whole: "Tensor", sharded: "Tensor", ranks: int) -> float:
     """Gaussian by Gaussian. They all start alike, so their spread is what training has done."""
+    import torch
+
     if len(whole) != len(sharded):
         return float("inf")
     dealt = torch.cat([whole[rank::ranks] for rank in range(ranks)])
@@ -83,6 +86,10 @@ def _count(ranks: int) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
+    import torch
+
+    from arguments.training import parse_flags
+
     parser = CommandParser(
         description=__doc__,
         usage="%(prog)s -s SCENE [--ranks N] [--skip_speed] [flags of train.py]",

@@ -1,13 +1,14 @@
 """Turn photos or a video into a scene that train.py reads. Needs no COLMAP install."""
 
 from arguments.command import CommandParser, command_line, run_command
-from arguments.option import build, options_of
-from arguments.training import parse_flags, resolve
-from capture.options import ConvertOptions
-from capture.pipeline import convert
 
 
 def main(argv: list[str] | None = None) -> None:
+    from arguments.option import build, options_of
+    from arguments.training import parse_flags, resolve
+    from capture.options import ConvertOptions
+    from capture.pipeline import convert
+
     parser = CommandParser(usage="%(prog)s -s CAPTURE [options]", description=__doc__)
     for member in options_of(ConvertOptions).values():
         member.add_to(parser, member.default)

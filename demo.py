@@ -2,15 +2,7 @@
 
 from pathlib import Path
 
-import metrics
-import render
-import train
-from arguments import DeviceParams
 from arguments.command import CommandParser, command_line, run_command
-from demo_scene.comparison import write_comparison
-from demo_scene.dataset import write_scene
-from diff_gaussian_rasterization.backends import choose
-from scene.errors import UserError
 
 VIEWS = 56
 # Width of the photos, and iterations. The reference back end is too slow for the full demo.
@@ -18,6 +10,15 @@ FULL, BRIEF = (400, 2000), (96, 300)
 
 
 def main(argv: list[str] | None = None) -> None:
+    import metrics
+    import render
+    import train
+    from arguments import DeviceParams
+    from demo_scene.comparison import write_comparison
+    from demo_scene.dataset import write_scene
+    from diff_gaussian_rasterization.backends import choose
+    from scene.errors import UserError
+
     parser = CommandParser(description=__doc__)
     parser.add_argument(
         "--output", "-o", type=Path, default=Path("output/demo"), help="(default: %(default)s)"

@@ -3,13 +3,14 @@
 from dataclasses import fields
 from pathlib import Path
 
-from arguments import DeviceParams
 from arguments.command import CommandParser, run_command
-from evaluation.export import ExportOptions, export
-from evaluation.model_source import add_source_flags, choose_device, find_source
 
 
 def main(argv: list[str] | None = None) -> None:
+    from arguments import DeviceParams
+    from evaluation.export import ExportOptions, export
+    from evaluation.model_source import add_source_flags, choose_device, find_source
+
     parser = CommandParser(description=__doc__)
     add = parser.add_argument
     add("--output", "-o", type=Path, required=True, metavar="FILE", help="its name sets the format")

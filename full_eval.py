@@ -3,9 +3,6 @@
 from pathlib import Path
 
 from arguments.command import CommandParser, run_command
-from arguments.presets import PRESETS
-from diff_gaussian_rasterization.backends import BACKENDS
-from evaluation.standard_scenes import DATASETS, evaluate
 
 SWITCHES = {
     "skip_training": "use the models that --output_path holds",
@@ -19,6 +16,10 @@ SWITCHES = {
 
 
 def main(argv: list[str] | None = None) -> None:
+    from arguments.presets import PRESETS
+    from diff_gaussian_rasterization.backends import BACKENDS
+    from evaluation.standard_scenes import DATASETS, evaluate
+
     parser = CommandParser(description=__doc__)
     add = parser.add_argument
     add("--output_path", type=Path, default="./eval", help="folder of the models (default: ./eval)")

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from arguments.command import CommandParser, run_command
-from evaluation.results import score_models
 
 
 def main(argv: list[str] | None = None) -> None:
+    from evaluation.results import score_models
+
     parser = CommandParser(description=__doc__)
     add = parser.add_argument
     add("--model_paths", "-m", type=Path, nargs="+", required=True, help="rendered model folders")

@@ -1,14 +1,15 @@
 """Render a trained model's training and test views, or a video."""
 
-import torch
-
-from arguments import DeviceParams, ModelParams, PipelineParams, get_combined_args
 from arguments.command import CommandParser, run_command
-from evaluation.render_sets import render_model
-from gaussian_renderer.video import add_video_flags
 
 
 def main(argv: list[str] | None = None) -> None:
+    import torch
+
+    from arguments import DeviceParams, ModelParams, PipelineParams, get_combined_args
+    from evaluation.render_sets import render_model
+    from gaussian_renderer.video import add_video_flags
+
     parser = CommandParser(
         description=__doc__, epilog="Loading parameters default to those stored with the model."
     )

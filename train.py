@@ -3,10 +3,11 @@
 import sys
 
 from arguments.command import run_command
-from arguments.training import parse_flags
 
 
 def main(argv: list[str] | None = None) -> None:
+    from arguments.training import parse_flags
+
     flags = parse_flags(sys.argv[1:] if argv is None else argv)
     from training.run import train  # after --help and bad flags, which need none of it
 

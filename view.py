@@ -1,13 +1,14 @@
 """Look at a model in the browser."""
 
-from arguments import DeviceParams
 from arguments.command import CommandParser, run_command
-from evaluation.model_source import add_source_flags, choose_device, find_source
-from evaluation.viewing import view
-from gaussian_renderer.viewers import require_page
 
 
 def main(argv: list[str] | None = None) -> None:
+    from arguments import DeviceParams
+    from evaluation.model_source import add_source_flags, choose_device, find_source
+    from evaluation.viewing import view
+    from gaussian_renderer.viewers import require_page
+
     parser = CommandParser(description=__doc__)
     add = parser.add_argument
     add("--ip", default="127.0.0.1", help="address to listen on (default: %(default)s)")

@@ -1,14 +1,18 @@
 """Command-line options, each declared once, with the original's API on top."""
 
-from .groups import (
-    DeviceParams,
-    GroupParams,
-    ModelParams,
-    OptimizationParams,
-    ParamGroup,
-    PipelineParams,
-    get_combined_args,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .groups import (
+        DeviceParams,
+        GroupParams,
+        ModelParams,
+        OptimizationParams,
+        ParamGroup,
+        PipelineParams,
+        get_combined_args,
+    )
 
 __all__ = [
     "DeviceParams",
@@ -19,3 +23,10 @@ __all__ = [
     "PipelineParams",
     "get_combined_args",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that arguments.command imports without torch.
+    if name in __all__:
+        return getattr(import_module("arguments.groups"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,17 +1,21 @@
-"""What all scripts share: how they fail, and how they spell a command for the user to type."""
+"""What all scripts share: how they fail, and how they spell a command for the user to type.
+
+Scripts import only this module at their top, and the rest inside `main`. It imports torch late,
+so that a Ctrl-C in those first seconds ends without a traceback.
+"""
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
-from diff_gaussian_rasterization.errors import BackendError
 from scene.errors import UserError
 
 
@@ -24,13 +28,16 @@ class CommandParser(ArgumentParser):
 
 def run_command(main: Callable[[], object]) -> None:
     """Run a script's `main`. What the user can mend ends in one message and exit status 2."""
+    with _killed_by_ctrl_c():
+        from diff_gaussian_rasterization.errors import BackendError
     try:
         main()
     except (UserError, BackendError) as error:
         _leave(f"Error: {error}", 2)
-    except torch.cuda.OutOfMemoryError as error:
-        cause = ". ".join(str(error).split(". ")[:2])
-        _leave(f"Error: {cause}. Close other programs on the GPU, or use a smaller -r.", 2)
+    except (MemoryError, RuntimeError) as error:
+        if not (shortage := _memory_shortage(error)):
+            raise
+        _leave(f"Error: {shortage}, or use a smaller -r or, to train, a lower --cap_max.", 2)
     except KeyboardInterrupt:
         _leave("Interrupted.", 130)
 
@@ -43,6 +50,30 @@ def command_line(script: str, *arguments: str | os.PathLike[str]) -> str:
     words = ["python", str(sibling)] if in_checkout else ["splatwright", script]
     words += [os.fspath(argument) for argument in arguments]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+@contextmanager
+def _killed_by_ctrl_c() -> Iterator[None]:
+    """Inside torch's import, a KeyboardInterrupt can turn into another error or a crash."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _memory_shortage(error: Exception) -> str | None:
+    """Only torch's GPU allocator has an error class for it; the others say so in words."""
+    text = str(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+        return "Out of RAM. Close other programs"
+    if "out of memory" in text:
+        return f"{'. '.join(text.splitlines()[0].split('. ')[:2])}. Close other programs on the GPU"
+    return None
 
 
 def _leave(message: str, status: int) -> NoReturn:

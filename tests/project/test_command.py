@@ -1,10 +1,16 @@
+import os
+import signal
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import splatwright
+from arguments.command import run_command
 from tools.make_venv import newest_cpu_build
 
 ROOT = Path(splatwright.__file__).parent
@@ -43,3 +49,41 @@ def test_the_newest_cpu_build_of_torch_is_found():
     listing = "torch (2.16.0)\nAvailable versions: 2.16.0, 2.13.0+cpu, 2.13.0, 2.9.1+cpu\n"
     assert newest_cpu_build(listing) == "2.13.0+cpu"
     assert newest_cpu_build(listing.replace("+cpu", "+cu130")) is None
+
+
+def test_no_script_imports_torch_before_it_can_catch_ctrl_c():
+    code = f"import sys, {', '.join(splatwright.COMMANDS)}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_ctrl_c_while_torch_is_imported_prints_no_traceback():
+    code = """
+import signal, sys, splatwright
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda e, a: e == "import" and a[0] == "torch._C" and signal.raise_signal(2))
+splatwright.main(["train"])
+"""
+    ended = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, b"")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU"), "2 GiB"),
+        (RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be"), "on the GPU"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "Out of RAM"),
+        (MemoryError(), "Out of RAM"),
+    ],
+)
+def test_a_lack_of_memory_ends_in_one_line(fault, words, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run_command(Mock(side_effect=fault))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and words in line and "--cap_max" in line
+
+
+def test_a_bug_keeps_its_traceback():
+    with pytest.raises(RuntimeError):
+        run_command(Mock(side_effect=RuntimeError("shapes differ")))
