@@ -8,12 +8,14 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from scene.errors import UserError
 from scene.files import PARTIAL_SUFFIX, atomic_write
 from scene.readers.json_text import read_json
+from scene.system import sole_use
 
 from .event_log import FILE_PREFIX
 
@@ -29,17 +31,23 @@ def new_folder_name() -> str:
     return os.path.join(".", "output", (os.getenv("OAR_JOB_ID") or str(uuid.uuid4()))[:10])
 
 
-def claim(folder: Path) -> None:
-    """Make the folder, prove that it can be written, and clear what a killed run half wrote."""
+def claim(folder: Path, stack: ExitStack) -> None:
+    """Make the folder, hold it until `stack` closes, and clear what a killed run half wrote."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        stack.enter_context(sole_use(folder))
         for pattern in (f".*{PARTIAL_SUFFIX}", f"point_cloud/*/.*{PARTIAL_SUFFIX}"):
             for partial in folder.glob(pattern):
                 partial.unlink(missing_ok=True)
         for saved in folder.glob("point_cloud/iteration_*"):
             if saved.is_dir() and not any(saved.iterdir()):
                 saved.rmdir()
+    except BlockingIOError:
+        raise UserError(
+            f"Another run is training into {folder.absolute()}. "
+            "Wait for it to end, or choose another --model_path (-m)."
+        ) from None
     except OSError as error:
         cause = "it is a file" if os.path.isfile(folder) else error.strerror
         raise UserError(f"Cannot use {folder.absolute()} as --model_path: {cause}.") from None

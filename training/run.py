@@ -77,12 +77,12 @@ def _train(options: TrainOptions, team: Team, is_same_run: bool, began: float) -
         console.plain(*setting.placement.needs(), "The scene can be trained. Nothing was written.")
         return {}
 
-    if team.leads:
-        folders.claim(folder)
-    console.say(f"Output folder: {options.model.model_path}")
-    if setting.choice.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(setting.choice.device)
     with ExitStack() as stack:
+        if team.leads:
+            folders.claim(folder, stack)
+        console.say(f"Output folder: {options.model.model_path}")
+        if setting.choice.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(setting.choice.device)
         with team.busy():
             trainer = assemble(setting, console, stack)
             if team.leads:

@@ -174,3 +174,14 @@ def test_a_start_in_the_same_folder_sets_aside_only_what_came_later(scene, tmp_p
     quick_train(scene, tmp_path, iterations=5, start_checkpoint=tmp_path / "chkpnt2.pth")
     assert (saved_iterations(tmp_path), kept(tmp_path)) == ([1, 5], [2])
     assert saved_iterations(tmp_path / "earlier_run_1") == [4]
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_second_run_into_the_same_folder_is_refused(scene, tmp_path, script, resume):
+    def start_another(_):
+        with pytest.raises(UserError, match="Another run is training into"):
+            quick_train(scene, tmp_path, resume=resume)
+
+    script({3: start_another})
+    quick_train(scene, tmp_path, save_iterations=[2])
+    assert saved_iterations(tmp_path) == [2, 4] and not list(tmp_path.glob("earlier_run_*"))
