@@ -34,7 +34,8 @@ class Snapshot:
     def of_state(cls, state: GaussianState, **rest: Any) -> "Snapshot":
         mean, square = (moment.map(_zero_if_not_finite) for moment in state.moments(CPU))
         exact = state.exact_state()
-        statistics = _zero_if_not_finite(exact["arrays"]["statistics"])
+        arrays = exact["arrays"]
+        statistics = arrays["statistics"] = _zero_if_not_finite(arrays["statistics"].clone())
         statistics = statistics[:, [Statistic.GRADIENT, Statistic.VIEWS]]
         return cls(
             state.raw(CPU), moments=(mean, square), statistics=statistics, exact=exact, **rest
