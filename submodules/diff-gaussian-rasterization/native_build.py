@@ -22,7 +22,7 @@ LIBRARY = f"{PACKAGE}.cpu._native"
 MSVC_FLAGS = ["/O2", "/std:c++17", "/EHsc", "/DNOMINMAX"]
 UNIX_FLAGS = [
     *("-O2", "-g0", "-std=c++17", "-pthread", "-fvisibility=hidden", "-ftree-vectorize"),
-    *("-fno-math-errno", "-fno-fast-math", "-fno-strict-aliasing", "-ffp-contract=fast"),
+    *("-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast"),
 ]
 
 
