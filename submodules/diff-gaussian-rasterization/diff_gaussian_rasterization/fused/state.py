@@ -123,10 +123,14 @@ class GaussianState:
         return self._export(mean, device), self._export(square, device)
 
     def exact_state(self) -> dict[str, Any]:
-        """What `from_exact_state` needs to continue bit for bit, as CPU tensors and numbers."""
+        """What `from_exact_state` needs to continue bit for bit, as CPU tensors and numbers.
+
+        On the CPU the tensors are the state's own memory: use them before the next step.
+        """
         arrays = {name: getattr(self, name)[: self.count] for name in self.ARRAYS}
         return {
-            "arrays": {name: rows.to("cpu", copy=True) for name, rows in arrays.items()},
+            # Through NumPy, so that torch.save leaves the spare capacity out.
+            "arrays": {name: torch.from_numpy(rows.cpu().numpy()) for name, rows in arrays.items()},
             "sh_degree": self.sh_degree,
             "step": self.step,
             "clock": _clock(self.schedule, self.step),
