@@ -19,9 +19,10 @@ from .profile import Profiler
 from .progress import Progress
 from .ranks.launch import with_torchrun
 from .timeline import DENSITY, STEPS, Timeline
-from .trainer import Trainer, TrainingFailed
+from .trainer import Trainer, not_finite
 
 SPAN_SECONDS = 0.2
+_STEPS_BETWEEN_INSPECTIONS = 1000
 
 
 @dataclass
@@ -95,10 +96,9 @@ class Loop:
         steps = np.arange(done + 1, trainer.state.step + 1)
         iterations = np.minimum(steps * schedule.batch_size, schedule.iterations)
         if not (finite := np.isfinite(losses.total)).all():
-            raise TrainingFailed(
-                f"The loss is not finite at iteration {iterations[finite.argmin()]}. Earlier saves "
-                "are intact. The usual cause is a learning rate that is too high."
-            )
+            raise not_finite("loss", iterations[finite.argmin()])
+        if _is_inspected(done, trainer.state.step):
+            trainer.require_finite()
         self.progress.note(iterations, losses, seconds, trainer.gaussians)
         affordable = SPAN_SECONDS * len(steps) / max(seconds, 1e-9)
         self._affordable_steps = max(1, min(int(affordable), MAX_PLAN_STEPS))
@@ -125,3 +125,9 @@ class Loop:
             f"Stopped after iteration {self.trainer.iteration}. To continue:\n  {command}"
         )
         raise Interrupted(128 + signal)
+
+
+def _is_inspected(before: int, after: int) -> bool:
+    """Often at first, when a bad rate shows, and then seldom, since the device waits meanwhile."""
+    period = _STEPS_BETWEEN_INSPECTIONS
+    return after.bit_length() > before.bit_length() or after // period > before // period

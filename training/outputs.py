@@ -17,7 +17,7 @@ from .folder import checkpoint_path, checkpoints
 from .report import Reporter, Scores
 from .snapshot import CPU, Snapshot, named_exposures
 from .timeline import Timeline
-from .trainer import Trainer, TrainingFailed
+from .trainer import Trainer, TrainingFailed, not_finite
 
 
 class Outputs:
@@ -135,10 +135,7 @@ class Outputs:
     def _sound(self, snapshot: Snapshot) -> Snapshot:
         sound, exposure = snapshot.finite(), self._trainer.exposure
         if sound.count == 0 or (exposure and not exposure.values.isfinite().all()):
-            raise TrainingFailed(
-                f"The model is not finite at iteration {snapshot.iteration}, so it was not saved. "
-                "The usual cause is a learning rate that is too high."
-            )
+            raise not_finite("model", snapshot.iteration)
         if sound.count < snapshot.count:
             self.console.warn(
                 f"{snapshot.count - sound.count:,} Gaussians are not finite at iteration "

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from diff_gaussian_rasterization.fused.raw import SCALE
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.fused.step import Exposure, Stepper, StepPlan
 from scene.errors import UserError
@@ -19,9 +21,19 @@ from .schedule import Schedule
 # Steps to queue before the host turns to anything else.
 _HEAD_START = 2
 
+_SAMPLED_ROWS = 1024
+_MOST_LOST_SHARE = 0.1  # fewer than this are only left out of saved files
+
 
 class TrainingFailed(UserError):
     """The options and the scene have led to a model that cannot be trained further."""
+
+
+def not_finite(what: str, iteration: int) -> TrainingFailed:
+    return TrainingFailed(
+        f"The {what} is not finite at iteration {iteration}. Earlier saves are intact. "
+        "The usual cause is a learning rate that is too high."
+    )
 
 
 @dataclass
@@ -64,7 +76,8 @@ class Trainer:
         batch = self.schedule.batch_size // self.team.size
         position = self.state.step * batch
         images.seek(position)
-        stepper.begin(self._plan(steps))
+        with np.errstate(over="ignore"):  # `require_finite` reports what an absurd rate does
+            stepper.begin(self._plan(steps))
         for index in range(steps):
             images.acquire(position, batch)
             stepper.step()
@@ -85,6 +98,17 @@ class Trainer:
                     "fit the photos, that the background is right (-w), and the learning rates."
                 )
             event = self.strategy.next_event(event)
+
+    def require_finite(self) -> None:
+        """Rendering skips Gaussians that are not finite, so the loss does not show them."""
+        state = self.state
+        rows = slice(0, state.count, state.count // _SAMPLED_ROWS + 1)
+        geometry, sh = state.geometry[rows].cpu(), state.sh[rows].cpu()
+        sizes = geometry[:, SCALE].exp()
+        lost = ~torch.cat([geometry, sizes, sh.flatten(1)], dim=1).isfinite().all(dim=1)
+        lost_rows, sampled = self.team.gather(int(lost.sum()), len(lost)).sum(axis=1)
+        if lost_rows > _MOST_LOST_SHARE * sampled:
+            raise not_finite("model", self.iteration)
 
     def _plan(self, steps: int) -> StepPlan:
         schedule, done = self.schedule, self.state.step

@@ -10,7 +10,7 @@ import torch
 import metrics
 import render
 import train
-from diff_gaussian_rasterization.fused.raw import POSITION
+from diff_gaussian_rasterization.fused.raw import POSITION, SCALE
 from scene.errors import UserError
 from scene.formats.ply import read_gaussians
 from scene.saved_models import ply_path, saved_iterations
@@ -166,10 +166,18 @@ def test_a_run_that_diverges_stops_with_the_iteration(scene, tmp_path, flags, wh
     assert not saved_iterations(tmp_path)
 
 
-def test_gaussians_of_infinite_size_are_not_saved(scene, tmp_path, capsys):
-    quick_train(scene, tmp_path, iterations=1, scaling_lr=1000)
-    assert "not finite at iteration 1" in capsys.readouterr().err
-    assert read_gaussians(ply_path(tmp_path, 1)).scaling.exp().isfinite().all()
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("rate", ["position_lr_init", "feature_lr", "opacity_lr", "scaling_lr"])
+def test_parameters_that_are_not_finite_stop_the_run_at_once(scene, tmp_path, rate):
+    with pytest.raises(UserError, match=r"not finite at iteration 1\."):
+        quick_train(scene, tmp_path, iterations=3000, **{rate: 1e300})
+
+
+def test_gaussians_of_infinite_size_are_not_saved(scene, tmp_path, script, capsys):
+    script({1: lambda state: state.set_geometry(SCALE, slice(0, 2), torch.tensor(1000.0))})
+    quick_train(scene, tmp_path, iterations=2)
+    assert "not finite at iteration 2" in capsys.readouterr().err
+    assert read_gaussians(ply_path(tmp_path, 2)).scaling.exp().isfinite().all()
 
 
 def test_values_that_are_not_finite_reach_no_file(scene, tmp_path, script, capsys):
