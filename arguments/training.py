@@ -39,6 +39,8 @@ _WITHOUT_EFFECT = {
         "it acts on render() and autograd, which the fused step does not use",
     ),
 }
+# Splits that come faster than training repairs them ruin a short run.
+_SHORTEST_DENSIFICATION_INTERVAL = 25
 _NOT_STORED = ("model_path", "resume", "dry_run", "profile")
 
 
@@ -135,10 +137,12 @@ def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _stretched(member: Option, value: Any, factor: float) -> Any:
+    least = _SHORTEST_DENSIFICATION_INTERVAL if member.name == "densification_interval" else 1
+
     def stretch(count: int | None) -> int | None:
         if factor == 1 or count is None or count <= 0:
             return count
-        return max(1, round(count * factor))
+        return max(min(least, count), round(count * factor))
 
     return tuple(map(stretch, value)) if member.is_list else stretch(value)
 

@@ -130,6 +130,18 @@ def test_steps_scaler_stretches_the_recipe_but_not_typed_save_steps():
     assert (half["exposure_lr_delay_steps"], half["feature_lr"]) == (0, 0.0025)
 
 
+@pytest.mark.parametrize(
+    ("line", "interval"),
+    [
+        ("--preset fast --iterations 50", 25),
+        ("--steps_scaler 0.01", 25),
+        ("--steps_scaler 0.5 --densification_interval 4", 4),
+    ],
+)
+def test_a_short_run_leaves_time_between_densifications(line, interval):
+    assert values(line)["densification_interval"] == interval
+
+
 def test_a_resumed_run_keeps_its_values(short_preset):
     line = "--preset short --iterations 600 --steps_scaler 2 --seed 4"
     stored = resolve(parse_flags(line.split())).stored_values()
