@@ -94,10 +94,10 @@ class OptimizationOptions:
         "of the pixels in all training views",
     )
     split_threshold: float = option(
-        0.00045, "long_axis: mean absolute gradient from which a Gaussian may be split"
+        0.00027, "long_axis: mean absolute gradient from which a Gaussian may be split"
     )
     opacity_fade: float = option(
-        0.004, "long_axis: fall in the logit of a Gaussian's opacity for each image that shows it"
+        0.003, "long_axis: fall in the logit of a Gaussian's opacity for each image that shows it"
     )
     scale_fade: float = option(0.0004, "long_axis: likewise, in the logarithm of its scales")
     opacity_reg: float = option(0.0, "weight of the mean opacity in the loss (mcmc: 0.01)")

@@ -50,7 +50,7 @@ class LongAxis(Periodic):
 
     def _caution(self) -> float:
         """With few views, a small error is more likely their noise than the scene's detail."""
-        return min(max(math.sqrt(USUAL_VIEWS / self.facts.views), 0.5), 2.0)
+        return min(max(USUAL_VIEWS / self.facts.views, 0.5), 2.0)
 
     def _allowance(self, iteration: int) -> int:
         progress = min((self.rounds.index(iteration) + 1) / len(self.rounds) / FULL_AT, 1)
