@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from diff_gaussian_rasterization.cpu.stages import CpuStages
+from diff_gaussian_rasterization.errors import BackendError
 from diff_gaussian_rasterization.fused.adam import Group
 from diff_gaussian_rasterization.fused.state import Statistic
 from diff_gaussian_rasterization.native.autograd import rasterize
 from diff_gaussian_rasterization.native.neighbours import neighbour_distances
+from diff_gaussian_rasterization.native.renderer import NativeRenderer
 from diff_gaussian_rasterization.reference.renderer import activate, view_settings
 from tests.kernels.test_step import Run, assert_close
 from tests.support.splats import orbit_view, random_gaussians
@@ -94,6 +96,16 @@ def test_rubbish_through_autograd_leaves_no_nan_in_the_image(stages):
     assert not drawn.color.isnan().any()
     drawn.alpha.sum().backward()
     assert raw.features_dc.grad[1::2].isfinite().all()
+
+
+def test_billions_of_overlaps_are_refused_with_their_count(stages):
+    raw = random_gaussians(300_000, 0, size=50.0)
+    raw.opacity.fill_(0)
+    renderer = NativeRenderer(stages, raw, False)
+    overlaps = 300_000 * 128 * (96 if stages.simd == "avx512" else 192)
+    with pytest.raises(BackendError, match=f"{overlaps:,} overlaps"):
+        renderer.render(orbit_view(0.3, 4096, 3072), (0, 0, 0))
+    assert renderer.render(orbit_view(0.3, 8, 8), (0, 0, 0)).color.isfinite().all()
 
 
 def test_neighbours_do_not_depend_on_the_threads(stages):

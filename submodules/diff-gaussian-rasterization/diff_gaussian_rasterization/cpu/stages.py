@@ -12,10 +12,10 @@ from typing import Callable
 import torch
 
 from ..errors import BackendError
-from ..native.structs import Struct
+from ..native.structs import STRUCTS, Struct
 from .library import SIMD_LANES, allowed_cores, available_simd, load_library
 
-_OUT_OF_MEMORY = 1
+_OUT_OF_MEMORY, _TOO_MANY_OVERLAPS = 1, 2  # `Outcome` in interface.cpp
 
 # For planning: 68 bytes for each tile that a splat reaches, at about two tiles a Gaussian.
 _LIST_BYTES_PER_SPLAT = 136
@@ -98,6 +98,12 @@ class CpuStages:
         self.stage_seconds[stage] += time.perf_counter() - start
         if failure == _OUT_OF_MEMORY:
             raise MemoryError(f"There is too little RAM for the stage '{stage}'.")
+        if failure == _TOO_MANY_OVERLAPS:
+            overlaps = STRUCTS["Status"].from_address(job.status).pairs_needed
+            raise BackendError(
+                f"one view has {overlaps:,} overlaps of Gaussians and tiles, too many for the "
+                "CPU's lists. They are huge: lower their scale or the resolution."
+            )
         if failure:
             raise RuntimeError(f"The stage '{stage}' is unknown, or came before 'bin'.")
 
