@@ -36,7 +36,8 @@ class Page:
         self._add_panel(server.gui)
         server.on_client_connect(self._arrive)
         server.on_client_disconnect(self._depart)
-        threading.Thread(target=self._show_progress, name="viewer panel", daemon=True).start()
+        self._panel = threading.Thread(target=self._show_progress, name="viewer panel", daemon=True)
+        self._panel.start()
         host.addresses["page"] = (ip, server.get_port())
         if port not in (0, server.get_port()):
             host.log(f"Warning: port {port} is taken, so the viewer uses {server.get_port()}.")
@@ -46,6 +47,7 @@ class Page:
     def close(self) -> None:
         self._closed.set()
         self._watched.set()
+        self._panel.join(2)
         for tab in self._tabs.copy().values():
             tab.close()
             tab.join()

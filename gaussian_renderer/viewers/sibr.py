@@ -64,12 +64,15 @@ class SibrListener:
         self._listener = listen(ip, port)
         self._connections: dict[socket.socket, threading.Thread] = {}
         host.addresses["sibr"] = self._listener.getsockname()[:2]
-        threading.Thread(target=self._accept, name="SIBR listener", daemon=True).start()
+        self._accepting = threading.Thread(target=self._accept, name="SIBR listener", daemon=True)
+        self._accepting.start()
 
     def close(self) -> None:
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
         self._listener.close()
+        # Were it to outlive the run, it could free the model while Python exits, which aborts.
+        self._accepting.join(1)
         for connection, thread in self._connections.copy().items():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)  # a last reply may still go out

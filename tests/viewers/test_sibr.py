@@ -1,7 +1,10 @@
 import json
 import socket
 import struct
+import threading
+import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -138,3 +141,12 @@ def test_any_value_gives_a_sound_view_or_a_value_error(key, value):
         if request := sibr.parse_request(json.dumps(sibr_request(VIEW) | {key: value}).encode()):
             view = request.view
             assert np.isfinite([view.fx, view.fy, *view.position]).all() and view.fx > 0
+
+
+def test_no_thread_outlives_the_listener(monkeypatch):
+    """One that did could free the model's tensors during Python's exit, and abort the process."""
+    accept = sibr.SibrListener._accept
+    monkeypatch.setattr(sibr.SibrListener, "_accept", lambda self: (accept(self), time.sleep(0.1)))
+    before = set(threading.enumerate())
+    sibr.SibrListener(SimpleNamespace(addresses={}), LOOPBACK, 0).close()
+    assert set(threading.enumerate()) <= before
