@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,35 +49,28 @@ class Outputs:
     def report_and_save(self, after: int) -> None:
         """Whatever has fallen due since that iteration."""
         tests, is_last = self._due(self._tests, after), self._trainer.iteration == self._last
-        try:
+        # Files are written while the views are scored. Leaving the pool waits for them, so a
+        # test photo that is unreadable does not cost the model.
+        with ThreadPoolExecutor(1) as pool:
+            writes = {}
+            for iteration in self._due(self._saves, after):
+                with self._pause("saving"):
+                    writes[iteration] = pool.submit(self._write, self._snapshot(iteration))
             if tests or is_last:
                 with self._pause("evaluating"):
                     self.final_scores = self._reporter.evaluate(tests[-1] if tests else None)
-        except BaseException as error:  # a test photo that is unreadable must not cost the model
-            if isinstance(error, UserError) or self._trainer.team.size == 1:
-                self._save_due(after)
-            raise
-        self._save_due(after)
+            for iteration, write in writes.items():
+                self._announce_save(iteration)
+                with self._pause("saving"):
+                    write.result()
 
     def due_checkpoints(self, after: int) -> list[int]:
         return self._due(self._checkpoints, after)
 
     def save(self, iteration: int) -> Path:
-        self.console.say(f"[ITER {iteration}] Saving Gaussians")
-        state, team, path = (
-            self._trainer.state,
-            self._trainer.team,
-            ply_path(self.folder, iteration),
-        )
-        snapshot = Snapshot(state.raw(CPU), state.sh_degree, iteration).collected(team)
-        if not team.leads:
-            return path
-        gaussians = self._sound(snapshot).gaussians
-        exposure = self._trainer.exposure or Exposure(len(self._names), CPU)
-        write_exposures(self.folder, self._names, exposure.values)
-        write_gaussians(path, gaussians)
-        self.saved_gaussians = len(gaussians.xyz)
-        return path
+        self._announce_save(iteration)
+        self._write(self._snapshot(iteration))
+        return ply_path(self.folder, iteration)
 
     def checkpoint(self, iteration: int, automatic: bool = False) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -123,10 +117,21 @@ class Outputs:
         with self._timeline.part(name), team.busy():
             yield
 
-    def _save_due(self, after: int) -> None:
-        for iteration in self._due(self._saves, after):
-            with self._pause("saving"):
-                self.save(iteration)
+    def _announce_save(self, iteration: int) -> None:
+        self.console.say(f"[ITER {iteration}] Saving Gaussians")
+
+    def _snapshot(self, iteration: int) -> Snapshot:
+        state = self._trainer.state
+        return Snapshot(state.raw(CPU), state.sh_degree, iteration).collected(self._trainer.team)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        if not self._trainer.team.leads:
+            return
+        gaussians = self._sound(snapshot).gaussians
+        exposure = self._trainer.exposure or Exposure(len(self._names), CPU)
+        write_exposures(self.folder, self._names, exposure.values)
+        write_gaussians(ply_path(self.folder, snapshot.iteration), gaussians)
+        self.saved_gaussians = len(gaussians.xyz)
 
     def _due(self, iterations: list[int], after: int) -> list[int]:
         reached = self._trainer.iteration
