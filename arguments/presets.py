@@ -35,6 +35,7 @@ PRESETS = {
             "iterations": 10_000,
             "densify_from_iter": 200,
             "densify_until_iter": 7_500,
+            "budget_factor": 80.0,
             "position_lr_final": 0.000005,
             "position_lr_max_steps": 10_000,
             "higher_sh_lr_share": 0.2,

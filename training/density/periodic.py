@@ -67,12 +67,14 @@ class Periodic(ABC):
 
     def step_settings(self, iteration: int) -> StepSettings:
         gathering = bool(self.rounds) and iteration < self.rounds[-1]
+        # MCMC's weights carry units of length, and were tuned on scenes of about this extent.
+        unit = 1.0 if 1 <= self.facts.extent <= 10 else self.facts.extent / 5
         return StepSettings(
             statistics=self.statistics if gathering else Statistics.NONE,
             shrink=1 + sum(end > iteration for end in self._coarse_ends),
             opacity_penalty=self.options.opacity_reg,
-            scale_penalty=self.options.scale_reg,
-            position_noise=self.options.noise_lr,
+            scale_penalty=self.options.scale_reg / unit,
+            position_noise=self.options.noise_lr / unit**2,
         )
 
     def act(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
