@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ..calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
 from .stages import Stages
-from .structs import STRUCTS, Struct, allocate, struct
+from .structs import DTYPES, STRUCTS, Struct, struct
 from .workspace import borrow
 
 _INPUT_FIELDS = [field for field, _ in STRUCTS["Inputs"]._fields_]  # in `RasterInputs`' order
@@ -76,15 +76,16 @@ class _Rasterize(torch.autograd.Function):
         color, _, depth, alpha = (None if each is None else each.contiguous() for each in upstream)
         if color is None:
             color = inputs[0].new_zeros(3, job.height, job.width)
-        sums = allocate("SplatGradient", job.out.count, stages.device, zero=True)
+        sums = inputs[0].new_empty(job.out.count, DTYPES["SplatGradient"].itemsize // 4)
+        gradients = [
+            torch.empty_like(values) if wanted else None
+            for values, wanted in zip(inputs, ctx.needs_input_grad[3:])
+        ]
+        # One launch for all, since the host bounds this pass.
+        torch._foreach_zero_([sums, *(each for each in gradients if each is not None)])
         job.out.gradients = frame.splats.gradients = sums.data_ptr()
         frame.gradients = struct("Images", color=color, inverse_depth=depth, alpha=alpha)
         ctx.workspace.lists.blend_backward(frame)
-
-        gradients = [
-            torch.zeros_like(values) if wanted else None
-            for values, wanted in zip(inputs, ctx.needs_input_grad[3:])
-        ]
         job.values, job.gradients = _inputs_struct(inputs), _inputs_struct(gradients)
         stages.project_inputs_backward(job)
         return (None, None, None, *gradients)
