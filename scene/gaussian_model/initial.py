@@ -30,7 +30,7 @@ def initial_gaussians(
     """A faint ball at each point, as wide as the distance to its neighbours."""
     xyz, rgb = _copy(points, device), _copy(colors, device)
     count = len(xyz)
-    variance = mean_squared_neighbour_distance(xyz, backend).clamp_min(MIN_INITIAL_VARIANCE)
+    variance = mean_squared_neighbour_distance(xyz, backend).clamp_min(_least_variance(points))
     return RawGaussians(
         xyz=xyz,
         features_dc=rgb_to_sh(rgb)[:, None],
@@ -39,6 +39,13 @@ def initial_gaussians(
         scaling=(variance.log() / 2)[:, None].repeat(1, 3),
         rotation=xyz.new_tensor([1, 0, 0, 0]).repeat(count, 1),
     )
+
+
+def _least_variance(points: np.ndarray | Tensor) -> float:
+    """The original's floor, unless the whole cloud is too small for it."""
+    sample = _copy(points[:: len(points) // 1024 + 1], torch.device("cpu"))
+    span = float((sample - sample[:1]).norm(dim=1).max()) if len(sample) else 0.0
+    return min(MIN_INITIAL_VARIANCE, (span / 1000) ** 2) or MIN_INITIAL_VARIANCE
 
 
 def _copy(values: np.ndarray | Tensor, device: torch.device) -> Tensor:

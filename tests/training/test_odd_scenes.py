@@ -25,6 +25,14 @@ def clean(**options):
     return make_scene(views=25, width=WIDTH, height=HEIGHT, **options)
 
 
+def moved(scale, shift=0):
+    scene = clean()
+    scene.points = scale * scene.points + shift
+    for photo in scene.photos:
+        photo.position = scale * photo.position + shift
+    return scene
+
+
 def trained(scene, folder, **flags):
     summary = quick_train(scene.write(folder / "scene"), folder / "model", **{**RECIPE, **flags})
     return summary["test_psnr"], read_gaussians(ply_path(folder / "model", summary["iterations"]))
@@ -57,19 +65,22 @@ def clean_psnr(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("scale", "shift"), [(1, (5e5, 5e6, 100)), (0.01, (0, 0, 0)), (1000, (0, 0, 0))]
+    ("scale", "shift"), [(1, (5e5, 5e6, 100)), (1e-5, 0), (0.01, 0), (1000, 0)]
 )
 def test_a_shifted_or_scaled_world(clean_psnr, tmp_path, scale, shift):
-    scene = clean()
-    scene.points = scale * scene.points + shift
-    for photo in scene.photos:
-        photo.position = scale * photo.position + shift
-    psnr, gaussians = trained(scene, tmp_path)
+    psnr, gaussians = trained(moved(scale, shift), tmp_path)
     assert psnr > clean_psnr - TOLERANCE_DB
     places = (
         gaussians.xyz.double().numpy() + read_frame(tmp_path / "model").origin - shift
     ) / scale
     assert 0.5 < np.median(np.linalg.norm(places, axis=1)) < DISC_RADIUS
+
+
+@pytest.mark.parametrize("densify", ["mcmc", "long_axis"])
+def test_no_strategy_depends_on_the_units(tmp_path, densify):
+    flags = {"densify": densify, "cap_max": 600}
+    scores = [trained(moved(k), tmp_path / str(k), **flags)[0] for k in (0.01, 1, 1000)]
+    assert np.ptp(scores) < TOLERANCE_DB
 
 
 def test_a_principal_point_far_off_centre(clean_psnr, tmp_path):
