@@ -214,7 +214,8 @@ def _check_visibility(capture: Capture, rig: Rig, start: Start, blind: float) ->
     )
     if mistake := start.path and rig.misread(start.xyz):
         advice = f"The cameras would see far more if their poses were {mistake}. {advice}"
-    problem = f"No point is visible to {blind:.0%} of the cameras in {capture.path}. {advice}"
+    share = "any" if blind == 1 else f"{blind:.0%}"
+    problem = f"No point is visible to {share} of the cameras in {capture.path}. {advice}"
     if blind == 1 or (mistake and blind > 0.1):
         raise UserError(problem)
     if start.path and blind > 0.5:

@@ -25,6 +25,15 @@ def _loose(name: str) -> str:
     return unicodedata.normalize("NFC", repair_encoding(name)).casefold()
 
 
+def subfolder(parent: Path, name: str) -> Path:
+    """Despite another letter case, which Windows and macOS would forgive."""
+    if not (parent / name).exists() and parent.is_dir():
+        alike = [path for path in parent.iterdir() if _loose(path.name) == _loose(name)]
+        if len(alike) == 1:
+            return alike[0]
+    return parent / name
+
+
 class FileFinder:
     """Looks below one folder, and lists each subfolder at most once."""
 

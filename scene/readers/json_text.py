@@ -30,8 +30,9 @@ def read_json(path: Path) -> Any:
             except json.JSONDecodeError:
                 return json.loads(_NOT_STRUCTURE.sub(_without_comment, text))
         except json.JSONDecodeError as error:
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
             raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: broken JSON: {error.msg}."
+                f"{path}, line {error.lineno}, column {error.colno}: broken JSON: {cause}."
             ) from None
         except ValueError:
             raise UserError(f"{path} holds a number with thousands of digits.") from None

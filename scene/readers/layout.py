@@ -7,7 +7,7 @@ from scene.errors import UserError
 from scene.readers import colmap
 from scene.readers.cameras_json import read_cameras_json
 from scene.readers.description import Capture
-from scene.readers.finder import FileFinder
+from scene.readers.finder import FileFinder, subfolder
 from scene.readers.transforms import read_transforms
 
 DEFAULT_IMAGES = "images"
@@ -28,7 +28,7 @@ def read_capture(source: Path, images: str = DEFAULT_IMAGES) -> Capture:
             return read_cameras_json(found[0], found[0].parent / images)
         if found[0].is_file():
             return _use_photo_folder(read_transforms(found[0]), images)
-        capture = _largest_model(found, source / images)
+        capture = _largest_model(found, subfolder(source, images))
         if images == DEFAULT_IMAGES:
             capture.photo_folder = _photo_folder(capture, source)
         return capture
@@ -40,7 +40,7 @@ def find_description(source: Path) -> list[Path]:
     """One JSON file, or the folders of COLMAP models; nothing if `source` is not a scene."""
     if source.is_file():
         return [source] if source.suffix.lower() == ".json" else []
-    if models := _models_in(source / "sparse"):
+    if models := _models_in(subfolder(source, "sparse")):
         return models
     for name in _TRANSFORMS:
         if path := FileFinder(source).find(name):

@@ -40,6 +40,12 @@ def test_a_part_of_a_scene_names_the_scene(folder, part):
     assert_stops(folder / part, f" {folder}", "-s")
 
 
+def test_folders_in_another_letter_case(folder, clean):
+    for name in ("images", "sparse"):
+        (folder / name).rename(folder / name.title())
+    assert_same(load(folder), clean)
+
+
 @pytest.mark.parametrize("place", ["sparse", ".", "images", "sparse/1", "colmap/sparse/0"])
 def test_the_model_may_lie_elsewhere(tiny, tmp_path, clean, place):
     assert_same(load(tiny.write(tmp_path, model_folder=place)), clean)

@@ -160,6 +160,7 @@ def test_no_focal_length_and_broken_json(save, content):
     assert_stops(save(), "transforms.json", "frame 0", "fl_x", "camera_angle_x")
     broken = save(lambda text: text.replace('"h"', "h").encode())
     assert_stops(broken, "transforms.json, line 5")
+    assert_stops(save(lambda text: text[:6].encode()), "line 2", "Unterminated string.")
 
 
 def test_split_lists(save, content):
