@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -77,5 +78,6 @@ def _memory_shortage(error: Exception) -> str | None:
 
 
 def _leave(message: str, status: int) -> NoReturn:
+    traceback.clear_frames(sys.exc_info()[2])  # which ends the progress bars that they hold
     print(message, file=sys.stderr)
     raise SystemExit(status) from None

@@ -8,9 +8,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import splatwright
 from arguments.command import run_command
+from scene.errors import UserError
 from tools.make_venv import newest_cpu_build
 
 ROOT = Path(splatwright.__file__).parent
@@ -82,6 +84,16 @@ def test_a_lack_of_memory_ends_in_one_line(fault, words, capsys):
         run_command(Mock(side_effect=fault))
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and words in line and "--cap_max" in line
+
+
+def test_an_error_does_not_share_a_line_with_a_progress_bar(capsys):
+    def main():
+        views = iter(tqdm(range(9)))
+        raise UserError(f"view {next(views)}")
+
+    with pytest.raises(SystemExit):
+        run_command(main)
+    assert capsys.readouterr().err.splitlines()[-1] == "Error: view 0"
 
 
 def test_a_bug_keeps_its_traceback():
