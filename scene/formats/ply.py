@@ -5,9 +5,9 @@ This is the only module that imports plyfile.
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import plyfile
@@ -121,12 +121,6 @@ def read_elements(path: str | Path, max_rows: int = MAX_GAUSSIANS) -> dict[str, 
         raise UserError(f"{path} is damaged or truncated: {error}.") from None
 
 
-def write_elements(path: str | Path, elements: Mapping[str, np.ndarray]) -> None:
-    """Structured arrays as a binary little-endian PLY."""
-    with atomic_write(Path(path)) as file:
-        _describe(elements).write(file)
-
-
 def _numbered(stem: str, count: int) -> list[str]:
     return [f"{stem}_{index}" for index in range(count)]
 
@@ -201,15 +195,11 @@ def _columns(
     return arrays
 
 
-def _describe(elements: Mapping[str, np.ndarray]) -> Any:
-    described = [plyfile.PlyElement.describe(rows, name) for name, rows in elements.items()]
-    return plyfile.PlyData(described, byte_order="<")
-
-
 def _write_vertices(
     path: str | Path, layout: list[tuple[str, str]], count: int, pieces: Iterable[np.ndarray]
 ) -> None:
-    header = _describe({"vertex": np.broadcast_to(np.zeros(1, layout), count)}).header
+    vertex = plyfile.PlyElement.describe(np.broadcast_to(np.zeros(1, layout), count), "vertex")
+    header = plyfile.PlyData([vertex], byte_order="<").header
     with atomic_write(Path(path)) as file:
         file.write(f"{header}\n".encode("ascii"))
         for piece in pieces:

@@ -8,11 +8,16 @@ import torch
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plyfile import PlyData, PlyElement
 
 from scene.errors import UserError
 from scene.formats import packing, ply
 from scene.formats.splats import FORMATS, load_splats, save_splats
 from tests.support.splats import random_gaussians
+
+
+def write_elements(path, elements):
+    PlyData([PlyElement.describe(rows, name) for name, rows in elements.items()]).write(path)
 
 
 def version_4(plain, count, widths):
@@ -109,7 +114,7 @@ def test_a_compressed_ply_from_before_colour_bounds(samples, tmp_path):
     elements = ply.read_elements(samples[0] / "a.compressed.ply")
     chunk = elements["chunk"]
     elements["chunk"] = np.array([chunk[0].item()[:12]], chunk.dtype.descr[:12])
-    ply.write_elements(tmp_path / "old.ply", elements)
+    write_elements(tmp_path / "old.ply", elements)
     red = 0.5 + 0.28209479 * load_splats(tmp_path / "old.ply").features_dc[:, 0, 0]
     assert np.allclose(255 * red.numpy(), elements["vertex"]["packed_color"] >> 24, atol=0.01)
 
@@ -132,7 +137,7 @@ def test_nans_are_dropped_and_infinite_opacity_is_kept(samples, tmp_path):
     rows = np.array(ply.read_elements(samples[0] / "a.ply")["vertex"])
     rows["f_rest_3"][1], rows["y"][4] = np.nan, np.inf
     rows["opacity"][0], rows["scale_2"][0] = np.inf, -np.inf
-    ply.write_elements(tmp_path / "a.ply", {"vertex": rows})
+    write_elements(tmp_path / "a.ply", {"vertex": rows})
     with pytest.warns(match="dropped 2 Gaussians"):
         read = load_splats(tmp_path / "a.ply")
     assert read.xyz[:, 0].tolist() == np.delete(rows["x"], [1, 4]).tolist()
