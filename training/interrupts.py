@@ -2,11 +2,15 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
 
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
 ]
+
+# `timeout` and other wrappers pass on a Ctrl-C that the run has already had.
+_ECHO_SECONDS = 0.2
 
 
 class Interrupted(SystemExit):
@@ -18,6 +22,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._noted_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -33,6 +38,7 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: object) -> None:
-        if number == self.signal == signal.SIGINT:
+        if number != self.signal:
+            self.signal, self._noted_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._noted_at >= _ECHO_SECONDS:
             raise KeyboardInterrupt
-        self.signal = number

@@ -66,10 +66,15 @@ def test_a_closed_pipe_does_not_end_the_run(scene, tmp_path, script, monkeypatch
     assert saved_iterations(tmp_path / "모델") == [4]
 
 
-def test_a_second_ctrl_c_stops_at_once(scene, tmp_path, script):
+@pytest.mark.parametrize(("echo_seconds", "end"), [(0, KeyboardInterrupt), (60, Interrupted)])
+def test_a_second_ctrl_c_stops_at_once_unless_it_is_an_echo(
+    scene, tmp_path, script, monkeypatch, echo_seconds, end
+):
+    monkeypatch.setattr("training.interrupts._ECHO_SECONDS", echo_seconds)
     script({2: lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)]})
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(end):
         quick_train(scene, tmp_path)
+    assert kept(tmp_path) == ([2] if echo_seconds else [])
 
 
 def test_only_the_newest_automatic_checkpoint_is_kept(scene, tmp_path, monkeypatch):
