@@ -45,7 +45,8 @@ class Schedule:
         self.adam = AdamSchedule(gain * rates, settings)
 
         # Like `rates`, these hold step t at index t - 1.
-        self.depth_weights = get_expon_lr_func(
+        # Inverse depths grow as a scene's units shrink, and would drown the colours' loss.
+        self.depth_weights = min(extent, 1) * get_expon_lr_func(
             options.depth_l1_weight_init, options.depth_l1_weight_final, max_steps=self.iterations
         )(reached)
         self.exposure_rates = gain * get_expon_lr_func(

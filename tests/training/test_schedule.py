@@ -44,3 +44,8 @@ def test_backgrounds_depend_on_seed_and_iteration_alone():
     assert not np.array_equal(schedule(random_background=True, seed=1).backgrounds(0, 400), whole)
     assert len(np.unique(whole)) == whole.size and whole.mean() == pytest.approx(0.5, abs=0.03)
     assert (schedule().backgrounds(0, 3) == 1).all()
+
+
+def test_the_depth_loss_does_not_grow_as_a_scene_shrinks():
+    small = Schedule(OptimizationOptions(), extent=0.01, white_background=False)
+    assert small.depth_weights == pytest.approx(0.01 * schedule().depth_weights)
