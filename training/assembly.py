@@ -152,7 +152,8 @@ def _require_agreement(team: Team, options: TrainOptions, **facts: int) -> None:
 def assemble(setting: Setting, console: Console, stack: ExitStack) -> Trainer:
     """Decode the images while the Gaussians and the kernels come up. `stack` closes the images."""
     scene, recipe, team = setting.scene, setting.options.optimization, setting.team
-    schedule = Schedule(recipe, scene.extent, setting.options.model.white_background)
+    model = setting.options.model
+    schedule = Schedule(recipe, scene.extent, model.white_background)
     order = ViewOrder(len(scene.train_cameras), recipe.seed)
     with ThreadPoolExecutor(1) as pool:
         made = pool.submit(_make_stepper, setting, schedule)
@@ -177,6 +178,7 @@ def assemble(setting: Setting, console: Console, stack: ExitStack) -> Trainer:
         sh_head_start,
         team,
         gaussians,
+        centres_exposure=model.exposure and not model.train_test_exp,
     )
 
 

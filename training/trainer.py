@@ -21,6 +21,7 @@ from .schedule import Schedule
 # Steps to queue before the host turns to anything else.
 _HEAD_START = 2
 
+_STEPS_BETWEEN_CENTRINGS = 100
 _SAMPLED_ROWS = 1024
 _MOST_LOST_SHARE = 0.1  # fewer than this are only left out of saved files
 
@@ -48,6 +49,7 @@ class Trainer:
     sh_head_start: int  # the active SH degree, less the number of times it has been due to rise
     team: Team
     gaussians: int  # of all ranks
+    centres_exposure: bool = False  # keeps the mean of the exposures at the identity
 
     @property
     def state(self) -> GaussianState:
@@ -67,6 +69,8 @@ class Trainer:
         last = schedule.steps
         if self.sh_degree(step) < self.state.sh_degree:
             last = min(last, schedule.last_step_before_sh_raise(step))
+        if self.centres_exposure:
+            last = min(last, step + -step % _STEPS_BETWEEN_CENTRINGS)
         event = self.strategy.next_event(self.iteration)
         return last if event is None else min(last, schedule.step_of(event))
 
@@ -76,6 +80,8 @@ class Trainer:
         batch = self.schedule.batch_size // self.team.size
         position = self.state.step * batch
         images.seek(position)
+        if self.centres_exposure and self.state.step % _STEPS_BETWEEN_CENTRINGS == 0:
+            self._centre_exposure()
         with np.errstate(over="ignore"):  # `require_finite` reports what an absurd rate does
             stepper.begin(self._plan(steps))
         for index in range(steps):
@@ -109,6 +115,12 @@ class Trainer:
         lost_rows, sampled = self.team.gather(int(lost.sum()), len(lost)).sum(axis=1)
         if lost_rows > _MOST_LOST_SHARE * sampled:
             raise not_finite("model", self.iteration)
+
+    def _centre_exposure(self) -> None:
+        """What all photos share belongs in the model, or every new view would have a tint."""
+        if self.exposure:
+            values = self.exposure.values.detach()
+            values -= values.mean(dim=0) - torch.eye(3, 4, device=values.device)
 
     def _plan(self, steps: int) -> StepPlan:
         schedule, done = self.schedule, self.state.step

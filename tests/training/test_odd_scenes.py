@@ -143,6 +143,20 @@ def test_junk_colour_under_transparency(clean_psnr, tmp_path, flags):
     assert trained(clean(alpha=True), tmp_path, **flags)[0] > clean_psnr - 2 * TOLERANCE_DB
 
 
+def test_exposure_evens_out_the_photos_without_tinting_new_views(clean_psnr, tmp_path):
+    scene = clean()
+    for index, photo in enumerate(scene.photos):
+        gain = 1 + 0.1 * np.sin(2 * index) * (index % 8 > 0)
+        photo.pixels = np.rint(gain * photo.pixels).astype(np.uint8)
+    flags = {"exposure": True, "checkpoint_iterations": [130]}
+    psnr, unbroken = trained(scene, tmp_path, **flags)
+    assert psnr > clean_psnr - TOLERANCE_DB
+    start = tmp_path / "model" / "chkpnt130.pth"
+    assert trained(scene, tmp_path / "on", exposure=True, start_checkpoint=start)[1].xyz.equal(
+        unbroken.xyz
+    )
+
+
 def test_a_view_that_sees_nothing(clean_psnr, tmp_path):
     scene = clean()
     scene.photos[3].rotation = scene.photos[3].rotation * [-1, 1, -1]
