@@ -30,7 +30,14 @@ def main(pytest_flags: list[str]) -> int:
             "LD_PRELOAD": " ".join(preloaded),
             "ASAN_OPTIONS": "detect_leaks=0",  # the interpreter frees little at exit
         }
-        tests = ["tests/cpu", "tests/kernels/test_exchange.py", "-k", "cpu", "--capture=sys", *pytest_flags]
+        tests = [
+            "tests/cpu",
+            "tests/kernels/test_exchange.py",
+            "-k",
+            "cpu",
+            "--capture=sys",
+            *pytest_flags,
+        ]
         return subprocess.call([sys.executable, "-m", "pytest", *tests], cwd=ROOT, env=environment)
 
 

@@ -7,6 +7,7 @@ import torch
 from arguments.optimization import OptimizationOptions
 from arguments.presets import STRATEGY_VALUES
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings
+from diff_gaussian_rasterization.fused.raw import OPACITY
 from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Statistics
 from diff_gaussian_rasterization.geometry import build_rotation
@@ -196,3 +197,22 @@ def test_a_long_axis_split_straddles_its_parent(device):
     gaps = torch.nn.functional.normalize(after.xyz[first] - after.xyz[first + 1])
     assert (gaps * axes).sum(1).abs().min() > 0.999
     assert (after.scaling[first] < parents.scaling).all()
+
+
+def test_long_axis_keeps_the_last_of_a_faded_model(device):
+    state = trained_state(device, count=5)
+    state.set_geometry(OPACITY, slice(0, 5), -torch.arange(9.0, 14, device=device)[:, None])
+    act("long_axis", state, cap_max=1)
+    assert names_of(state.raw(CPU)).tolist() == [0]
+
+
+@pytest.mark.parametrize(("views", "splits"), [(50, False), (200, True)])
+def test_long_axis_is_more_cautious_with_few_views(views, splits):
+    state = trained_state(CPU)
+    state.set_geometry(OPACITY, slice(0, 400), torch.zeros(400, 1))
+    options = OptimizationOptions(densify="long_axis")
+    state.statistics[:, Statistic.VIEWS] = 1
+    state.statistics[:, Statistic.ABSOLUTE_GRADIENT] = options.split_threshold
+    state.reserve(800)
+    make_strategy(options, SceneFacts(EXTENT, views, 10_000, 400, False)).act(state, 600, int)
+    assert state.count == (800 if splits else 400)

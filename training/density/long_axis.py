@@ -40,7 +40,10 @@ class LongAxis(Periodic):
         sightings = state.statistics[everyone, Statistic.VIEWS, None]
         state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * caution * sightings)
         state.shift_geometry(SCALE, everyone, -self.options.scale_fade * sightings)
-        rows.remove(state, ~(rows.opacities(state) >= LEAST_OPACITY))
+        opacities = rows.opacities(state)
+        # Under a tiny cap all may have faded: the most opaque then stays, to be split.
+        least = opacities.nan_to_num().max().clamp(max=LEAST_OPACITY) if state.count else 0.0
+        rows.remove(state, ~(opacities >= least))
 
         sums = state.statistics[: state.count]
         pull, views = sums[:, Statistic.ABSOLUTE_GRADIENT], sums[:, Statistic.VIEWS].clamp_min(1)
