@@ -162,11 +162,13 @@ def test_in_a_browser(run, cameras, browser_page, tmp_path):
 
     def shows(camera):
         page.screenshot(path=tmp_path / "page.png")
-        left = np.s_[160:, :560]  # clear of the panel, and of a notice about software WebGL
+        left = np.s_[:, :560]  # clear of the panel
         shot = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
         return alike(shot[left], seen_from(run, camera, (900, 400))[left])
 
     page.goto(f"http://{LOOPBACK}:{run.port('page')}")
+    # The notice about software WebGL covers more or less of the picture, by the machine's fonts.
+    page.add_style_tag(content="[role=alert] { display: none !important }")
     page.get_by_role("button", name="Pause").click()
     page.get_by_role("button", name="Resume").wait_for()
     assert not run.advances(0.2)
