@@ -79,18 +79,20 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     print("| Model | Points | Views | Clock, s | CPU, s | CPU against the first size |")
     print("| --- " * 6 + "|")
-    first: dict[str, float] = {}
-    for factor in args.factors:
-        views, points = factor * VIEWS, factor * POINTS
-        with tempfile.TemporaryDirectory() as scratch:
-            write_photos(Path(scratch, "images"), views)
-            for form in ("text", "binary"):  # in this order, as binary files take precedence
-                write_model(Path(scratch, "sparse"), form == "binary", views, points)
-                with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-                    job = Path(scratch), views, points
-                    runs = [pool.apply(measure, job) for _ in range(args.repeats)]
-                clock, cpu = np.median(runs, axis=0)
-                ratio = cpu / first.setdefault(form, cpu)
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = [(Path(scratch, str(n)), n * VIEWS, n * POINTS) for n in args.factors]
+        for folder, views, _ in jobs:
+            folder.mkdir()
+            write_photos(folder / "images", views)
+        for form in ("text", "binary"):  # in this order, as binary files take precedence
+            for folder, views, points in jobs:
+                write_model(folder / "sparse", form == "binary", views, points)
+            # The sizes take turns, so that a machine whose speed drifts treats them alike.
+            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                runs = [[pool.apply(measure, job) for job in jobs] for _ in range(args.repeats)]
+            medians = np.median(runs, axis=0)
+            for (_, views, points), (clock, cpu) in zip(jobs, medians, strict=True):
+                ratio = cpu / medians[0, 1]
                 print(
                     f"| {form} | {points:,} | {views:,} | {clock:.1f} | {cpu:.2f} | {ratio:.1f} |"
                 )

@@ -107,19 +107,19 @@ def _ids(numbers: np.ndarray) -> np.ndarray:
 
 
 def read_points(path: Path) -> Points:
-    blocks, count = [], 0
+    # Each block is narrowed while it is in the cache, and its bytes join arrays that grow in place.
+    ids, xyz, rgb = bytearray(), bytearray(), bytearray()
     for first, lines in line_blocks(path):
-        blocks.append(_point_table(path, first, lines))
-        count += len(blocks[-1])
-        check_limit(path, "the number of points", count, MAX_POINTS)
-    points = Points(np.empty(count, np.int64), np.empty((count, 3)), np.empty((count, 3), np.uint8))
-    while blocks:
-        table = blocks.pop()
-        rows = slice(count - len(table), count)
-        points.ids[rows], points.xyz[rows] = _ids(table[:, 0]), table[:, 1:4]
-        points.rgb[rows] = np.nan_to_num(table[:, 4:]).clip(0, 255).round()
-        count = rows.start
-    return points
+        table = _point_table(path, first, lines)
+        ids += _ids(table[:, 0]).tobytes()
+        xyz += table[:, 1:4].tobytes()
+        rgb += np.nan_to_num(table[:, 4:]).clip(0, 255).round().astype(np.uint8).tobytes()
+        check_limit(path, "the number of points", len(rgb) // 3, MAX_POINTS)
+    return Points(
+        np.frombuffer(ids, np.int64),
+        np.frombuffer(xyz, np.float64).reshape(-1, 3),
+        np.frombuffer(rgb, np.uint8).reshape(-1, 3),
+    )
 
 
 def _point_table(path: Path, first: int, lines: list[str]) -> np.ndarray:
