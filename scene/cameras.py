@@ -52,6 +52,24 @@ class Camera(nn.Module):
 
     view: PinholeView
     source: PhotoSource | HeldSource
+    colmap_id: int
+    uid: int
+    image_name: str
+    image_width: int
+    image_height: int
+    R: np.ndarray
+    T: np.ndarray
+    trans: np.ndarray
+    scale: float
+    FoVx: float
+    FoVy: float
+    near: float
+    znear: float
+    zfar: float
+    background: float
+    device: torch.device
+    data_device: torch.device
+    _storage: str
 
     def __init__(
         self,
@@ -161,16 +179,17 @@ class Camera(nn.Module):
         scale: float,
         data_device: Device,
     ) -> None:
-        self.colmap_id, self.image_name, self.uid = colmap_id, image_name, uid
-        self.R, self.T, self.FoVx, self.FoVy = R, T, FoVx, FoVy
-        self.trans, self.scale = np.zeros(3) if trans is None else np.asarray(trans), scale
-        self._storage, self.background = str(data_device), 0.0
+        assign = vars(self).update  # Module's own assignment is slow, over thousands of cameras
+        assign(colmap_id=colmap_id, image_name=image_name, uid=uid, R=R, T=T, FoVx=FoVx, FoVy=FoVy)
+        assign(trans=np.zeros(3) if trans is None else np.asarray(trans), scale=scale)
+        assign(_storage=str(data_device), background=0.0)
 
     def _place(self, view: PinholeView, device: Device | None) -> None:
-        self.view, self.near, self.znear, self.zfar = view, view.near, _Z_NEAR, _Z_FAR
-        self.image_width, self.image_height = view.width, view.height
-        self.device = default_device() if device is None else torch.device(device)
-        self.data_device = resolve_data_device(self._storage, self.device)
+        assign = vars(self).update
+        assign(view=view, near=view.near, znear=_Z_NEAR, zfar=_Z_FAR)
+        assign(image_width=view.width, image_height=view.height)
+        assign(device=default_device() if device is None else torch.device(device))
+        assign(data_device=resolve_data_device(self._storage, self.device))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.device)
