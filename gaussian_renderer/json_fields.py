@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from scene.readers.limits import MAX_MAGNITUDE
+
 
 class FieldError(ValueError):
     """The message names the key and what it should hold."""
@@ -20,7 +22,10 @@ def numbers(record: Any, key: str, count: int) -> np.ndarray:
     if len(values) != count or values.dtype.kind not in "biuf" or not np.isfinite(values).all():
         wanted = "a finite number" if count == 1 else f"{count} finite numbers"
         raise FieldError(f"'{key}' must be {wanted}")
-    return values.astype(np.float64)
+    values = values.astype(np.float64)
+    if np.abs(values).max() > MAX_MAGNITUDE:
+        raise FieldError(f"'{key}' holds a number over the limit of {MAX_MAGNITUDE:g}")
+    return values
 
 
 def number(record: Any, key: str, low: float, high: float) -> float:

@@ -89,11 +89,11 @@ def read_points(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
         if set(names) <= set(_names(rows)):
             rgb = np.nan_to_num(_columns(path, rows, [names], np.float32)[0], copy=False)
             if names is base_color:
-                rgb = 255 * sh_to_rgb(rgb)
+                rgb = 255 * sh_to_rgb(rgb).clip(0, 1)
             elif rgb.max(initial=0) > 255:
                 rgb /= 257
             elif rows.dtype[names[0]].kind == "f" and rgb.max(initial=0) <= 1:
-                rgb *= 255
+                rgb = 255 * rgb.clip(0, 1)
             return xyz, rgb.round().clip(0, 255).astype(np.uint8)
     return xyz, np.full(xyz.shape, _GREY, np.uint8)
 
@@ -170,6 +170,7 @@ def _require(path: str | Path, rows: np.ndarray, names: Sequence[str], what: str
         raise UserError(f"{path} is not {what}: it lacks the fields {', '.join(missing)}.")
 
 
+@np.errstate(over="ignore", invalid="ignore")  # callers deal with what is not finite
 def _columns(
     path: str | Path, rows: np.ndarray, groups: Sequence[list[str]], dtype: type
 ) -> list[np.ndarray]:

@@ -1,11 +1,8 @@
 import gzip
-import struct
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plyfile import PlyData, PlyElement
@@ -13,21 +10,12 @@ from plyfile import PlyData, PlyElement
 from scene.errors import UserError
 from scene.formats import packing, ply
 from scene.formats.splats import FORMATS, load_splats, save_splats
+from tests.support.splat_files import version_4
 from tests.support.splats import random_gaussians
 
 
 def write_elements(path, elements):
     PlyData([PlyElement.describe(rows, name) for name, rows in elements.items()]).write(path)
-
-
-def version_4(plain, count, widths):
-    """The content of a version 3 file in version 4's container."""
-    ends = 16 + count * np.cumsum([0, *widths])
-    arrays = [plain[start:end] for start, end in pairwise(ends)]
-    packed = [zstandard.compress(array) for array in arrays]
-    header = b"NGSP" + struct.pack("<I", 4) + plain[8:15] + struct.pack("<BI12x", len(widths), 32)
-    table = b"".join(struct.pack("<QQ", len(p), len(a)) for p, a in zip(packed, arrays))
-    return header + table + b"".join(packed)
 
 
 @pytest.fixture(scope="module")

@@ -113,8 +113,12 @@ def test_points_round_trip_and_are_no_model(tmp_path):
         ("diffuse_red diffuse_green diffuse_blue", np.uint8(51), 51),
         ("f_dc_0 f_dc_1 f_dc_2", np.float32(-1.0635), 51),
         ("intensity", np.uint8(51), 127),
+        ("f_dc_0 f_dc_1 f_dc_2", np.float32(3e38), 255),
+        ("red green blue", np.float32(-3e38), 0),
+        ("red green blue", np.float64(1e300), 255),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_colours_of_other_programs(tmp_path, names, value, expected):
     columns = dict.fromkeys("xyz", np.array([5e6 + 0.001]))
     columns |= dict.fromkeys(names.split(), np.array([value]))

@@ -1,6 +1,11 @@
-"""Comparing Gaussians with what a lossy file kept of them."""
+"""Splat files for tests, and comparing Gaussians with what a lossy file kept of them."""
 
+import struct
+from itertools import pairwise
+
+import numpy as np
 import torch
+import zstandard
 
 # Half a step of each format, for `tests.support.splats.random_gaussians` (largest errors).
 STEPS = {
@@ -15,6 +20,16 @@ STEPS = {
         "turn": 0.003,
     },
 }  # fmt: skip
+
+
+def version_4(plain, count, widths):
+    """The content of a version 3 file in version 4's container."""
+    ends = 16 + count * np.cumsum([0, *widths])
+    arrays = [plain[start:end] for start, end in pairwise(ends)]
+    packed = [zstandard.compress(array) for array in arrays]
+    header = b"NGSP" + struct.pack("<I", 4) + plain[8:15] + struct.pack("<BI12x", len(widths), 32)
+    table = b"".join(struct.pack("<QQ", len(p), len(a)) for p, a in zip(packed, arrays))
+    return header + table + b"".join(packed)
 
 
 def within_range(raw):

@@ -143,6 +143,7 @@ def test_a_nerfstudio_path_in_its_own_frame(tmp_path):
         ({"camera_path": ["images"]}, "frame 0: 'camera_to_world' is missing"),
         ({"camera_path": [{"camera_to_world": [1] * 9}]}, "16 finite numbers"),
         ({"camera_path": [{"camera_to_world": [0] * 16}]}, "rotation"),
+        ({"camera_path": [{"camera_to_world": [1e39] * 16}]}, "over the limit"),
         ({"camera_path": [{"camera_to_world": np.eye(4).tolist(), "fov": 0}]}, "'fov' is 0"),
     ],
 )

@@ -1,0 +1,12 @@
+"""What the fuzzer and the seeded property tests feed damaged bytes to."""
+
+import os
+
+from hypothesis import settings
+
+from tests.support import file_targets, scene_targets
+
+EXAMPLES = int(os.environ.get("SPLATWRIGHT_EXAMPLES", "40"))
+TARGETS = {name: kind.Target for kind in (scene_targets, file_targets) for name in kind.TARGETS}
+
+seeded = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
