@@ -69,7 +69,8 @@ def find_masks(
     if folder is not None:
         finder = FileFinder(folder)
         for shot, names in _companion_names(photos):
-            if path := next(filter(None, map(finder.find_any_type, _mask_names(names))), None):
+            found = filter(None, map(finder.find_any_type, _mask_names(names)))
+            if path := _first_mask(found, photos[shot]):
                 masks[shot] = MaskFile(path)
         if not masks:
             name = next(iter(photos.values())).name
@@ -153,11 +154,22 @@ def _scale_and_offset(where: str, entry: object) -> tuple[float, float]:
 
 def _companion_names(photos: dict[Shot, Path]) -> Iterator[tuple[Shot, list[str]]]:
     """The names, with the photo's suffix, after which a shot's other files may be called."""
-    uses = Counter(path.name for path in photos.values())
+    tails = {shot: (path.name, f"{path.parent.name}/{path.name}") for shot, path in photos.items()}
+    uses = Counter(tail for both in tails.values() for tail in both)
     for shot, path in photos.items():
         name = shot.name if without_suffix(shot.name) != shot.name else shot.name + path.suffix
         names = [name, posixpath.join(posixpath.dirname(name), path.name)]
-        yield shot, list(dict.fromkeys(names + [path.name] * (uses[path.name] == 1)))
+        yield shot, list(dict.fromkeys(names + [tail for tail in tails[shot] if uses[tail] == 1]))
+
+
+def _first_mask(found: Iterator[Path], photo: Path) -> Path | None:
+    """Among the photos, a mask's usual name finds the photo itself, whose colours are no mask."""
+    own = None
+    for path in found:
+        if not path.samefile(photo):
+            return path
+        own = path
+    return own if own and read_header(own).has_alpha else None
 
 
 def _mask_names(names: list[str]) -> Iterator[str]:

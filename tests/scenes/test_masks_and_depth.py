@@ -23,7 +23,7 @@ GREY = KEEP * np.uint8(255)
 
 
 def save(path, values):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(values).save(path)
 
 
@@ -171,3 +171,31 @@ def test_make_depth_scale_recovers_the_depth(tiny, tmp_path, capsys):
     for camera, photo in zip(scene.train_cameras[:11], tiny.photos):
         assert np.allclose(camera.invdepthmap[0], 1 / photo.depth, atol=5e-3)
     assert not scene.train_cameras[11].depth_reliable
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+@pytest.mark.parametrize("spelling", ["{name}.png", "{stem}_mask.png", "{name}.mask.png"])
+def test_masks_beside_their_photos(tmp_path, suffix, spelling):
+    tiny = make_scene(views=4)
+    for photo in tiny.photos:
+        photo.name = photo.name.replace(".png", suffix)
+    save(tmp_path / "images" / spelling.format(name=f"003{suffix}", stem="003"), GREY)
+    scene = load(tiny.write(tmp_path), masks="images")
+    assert np.array_equal(planes_of(named(scene, f"003{suffix}")).mask, GREY)
+    assert not named(scene, f"002{suffix}").source.layout.has_mask
+
+
+def test_a_transparent_photo_can_be_its_own_mask(tmp_path):
+    tiny = make_scene(views=4, alpha=True)
+    planes = planes_of(named(load(tiny.write(tmp_path), masks="images"), "003.png"))
+    assert np.array_equal(planes.mask, tiny.photos[3].pixels[..., 3])
+
+
+def test_masks_and_depth_in_the_photos_subfolders(tmp_path):
+    tiny = make_scene(views=4)
+    for photo in tiny.photos:
+        photo.name = f"day/{photo.name}"
+        for folder in ("masks", "depths"):
+            save(tmp_path / folder / photo.name, GREY)
+    cameras = load(tiny.write_blender(tmp_path), masks="masks", depths="depths").train_cameras
+    assert all(np.array_equal(planes_of(c).mask, GREY) and c.depth_reliable for c in cameras)
