@@ -60,8 +60,9 @@ def _train(options: TrainOptions, team: Team, is_same_run: bool, began: float) -
     last = options.optimization.iterations
     is_complete = summary and summary["iterations"] == last and ply_path(folder, last).is_file()
     if summary := team.announce(summary if is_complete else None):
+        typed = round(last / options.run.steps_scaler)
         console.say(
-            f"The run in {folder} is complete. To train on, raise --iterations above {last}."
+            f"The run in {folder} is complete. To train on, raise --iterations above {typed}."
         )
         return summary
     if options.viewers.viewer and team.is_sharded:

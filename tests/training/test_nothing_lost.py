@@ -109,6 +109,12 @@ def test_resume_passes_over_a_damaged_checkpoint(scene, tmp_path, capsys):
     assert ply_bytes(tmp_path) == whole
 
 
+def test_the_advice_to_train_on_allows_for_the_scaler(scene, tmp_path, capsys):
+    assert quick_train(scene, tmp_path, iterations=8, steps_scaler=0.5)["iterations"] == 4
+    train.main(["-m", str(tmp_path), "--resume"])
+    assert "raise --iterations above 8." in capsys.readouterr().out
+
+
 def test_resuming_a_finished_run(scene, tmp_path, capsys):
     quick_train(scene, tmp_path, exposure=True)
     resume, summary = ["-m", str(tmp_path), "--resume"], (tmp_path / "run.json").read_text()
