@@ -1,5 +1,6 @@
 """The progress bar and the per-iteration log, kept up in small pieces while the GPU is busy."""
 
+import os
 import sys
 import time
 from collections import deque
@@ -21,6 +22,9 @@ from .event_log import EventLog
 _STEPS_PER_CHORE = 128
 _STATUS_SECONDS = 0.25
 _PIPED_BAR_SECONDS = 5.0
+# A narrower terminal would cut the Gaussians and the memory off the end of the usual bar.
+_USUAL_BAR_COLUMNS = 115
+_NARROW_BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
 class Progress:
@@ -43,6 +47,7 @@ class Progress:
             total=total,
             desc="Training progress",
             disable=not shown,
+            bar_format=_NARROW_BAR if _is_narrow_terminal() else None,
             dynamic_ncols=True,
             miniters=1,
             mininterval=0 if sys.stderr.isatty() else _PIPED_BAR_SECONDS,
@@ -111,3 +116,10 @@ class Progress:
         self._bar.set_postfix_str(postfix, refresh=False)
         with suppress(OSError):  # the reader of a pipe has gone
             self._bar.update(advance)
+
+
+def _is_narrow_terminal() -> bool:
+    try:
+        return 0 < os.get_terminal_size(sys.stderr.fileno()).columns < _USUAL_BAR_COLUMNS
+    except (OSError, ValueError):
+        return False

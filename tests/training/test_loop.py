@@ -1,7 +1,9 @@
 import json
 import math
+import os
 import re
 import shutil
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,19 @@ def test_the_closing_score_is_that_of_metrics(scene, tmp_path, flags):
     scores = json.loads((tmp_path / "results.json").read_text())["ours_4"]
     assert summary["test_psnr"] == pytest.approx(scores["PSNR"], abs=1e-3)
     assert summary["test_ssim"] == pytest.approx(scores["SSIM"], abs=1e-4)
+
+
+def test_the_bar_fits_a_terminal_of_80_columns(scene, tmp_path):
+    termios = pytest.importorskip("termios")
+    screen, line = os.openpty()
+    termios.tcsetwinsize(line, (24, 80))
+    with open(screen, "rb", 0) as shown, open(line, "w") as terminal, redirect_stderr(terminal):
+        quick_train(scene, tmp_path)
+        print("end", file=terminal, flush=True)
+        text = b""
+        while not text.endswith(b"end\r\n"):
+            text += shown.read(4096)
+    assert re.search(rb"4/4 \|.* left, loss 0\.\d+, 60 Gaussians, [\d.]+ [MG]iB", text)
 
 
 def test_quiet_prints_only_warnings_and_the_bar(scene, tmp_path, capsys):
