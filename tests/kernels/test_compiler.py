@@ -28,6 +28,8 @@ def use_source(monkeypatch, text):
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
 def test_every_kernel_compiles(architecture):
+    if architecture == 120 and compiler._nvrtc().nvrtcVersion()[1:] < (12, 8):
+        pytest.skip("sm_120 needs NVRTC 12.8 or later")
     for module, cubin in compiler.load_cubins(architecture).items():
         compiled = {name.decode() for name in re.findall(rb"\.text\.(\w+)\0", cubin)}
         assert compiled == set(compiler.kernel_names(module)) != set()
