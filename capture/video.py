@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -25,6 +26,8 @@ _BLURRED = 0.3  # of the sharpness of both neighbouring picks
 _STANDING_STILL = 1.0  # mean change of a thumbnail, in grey levels
 # Without the last two, FFmpeg's conversion to RGB darkens by about two levels.
 _EXACT = Interpolation.LANCZOS | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+# Cameras write tags that are not UTF-8. PyAV 19 always allows them, and has dropped the option.
+_LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def extract_frames(
         picks = max(1, wanted * length // sum(lengths))
         kept: list[tuple[Shot, float]] = []
         with _opened(video) as (container, stream):
-            stream.thread_type, stream.codec_context.thread_count = "AUTO", min(threads, 16)
+            decoder = stream.codec_context
+            decoder.thread_type, decoder.thread_count = "AUTO", min(threads, 16)
             frames = tqdm(_decoded(video, container, stream), video.name, length, unit="frame")
             for pick in _moving(_sharpest(iter(frames), length, picks)):
                 image = _upright(pick.frame, float(stream.sample_aspect_ratio or 1), max_size)
@@ -71,7 +75,7 @@ def extract_frames(
 @contextmanager
 def _opened(video: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     try:
-        with av.open(f"file:{video}", "r", metadata_errors="replace") as container:
+        with av.open(f"file:{video}", "r", **_LENIENT) as container:
             stream = container.streams.best("video")
             if not isinstance(stream, VideoStream) or stream.codec_context is None:
                 raise UserError(f"{video} holds no video that can be decoded.")

@@ -157,10 +157,10 @@ def _video(path: Path, view: PinholeView, fps: float) -> Iterator[_Write]:
         with atomic_write(path) as file, av.open(file, "w", container_format) as container:
             stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), settings)
             assert isinstance(stream, av.VideoStream)
-            stream.width, stream.height, stream.pix_fmt = view.width, view.height, "yuv420p"
+            encoder = stream.codec_context
+            encoder.width, encoder.height, encoder.pix_fmt = view.width, view.height, "yuv420p"
             # Players guess the colour matrix from the size unless the file names it.
-            stream.codec_context.colorspace = _BT709
-            stream.codec_context.color_range = _LIMITED_RANGE
+            encoder.colorspace, encoder.color_range = _BT709, _LIMITED_RANGE
 
             def write(picture: np.ndarray) -> None:
                 frame = av.VideoFrame.from_ndarray(picture, "rgb24")

@@ -76,3 +76,10 @@ def test_an_empty_or_cut_video_is_named(tmp_path, keep):
     clip.write_bytes(clip.read_bytes()[: int(keep * clip.stat().st_size)])
     with pytest.raises(UserError, match=r"cut\.mp4 is not a readable video"):
         picked([clip], tmp_path)
+
+
+def test_a_tag_that_is_not_utf_8(tmp_path):
+    data = write_clip(tmp_path / "a.mp4", map(noise, range(4))).read_bytes()
+    assert b"Cafe clip" in data
+    (tmp_path / "a.mp4").write_bytes(data.replace(b"Cafe clip", "Café clip".encode("cp1252")))
+    assert len(extract_frames([tmp_path / "a.mp4"], tmp_path / "out", 4, None, 1)) == 4

@@ -29,22 +29,23 @@ def write_clip(path, frames, rotation=0, transfer=None, codec="libx264"):
     """`frames` are uint8 RGB as a player shows them, which is `rotation` degrees anticlockwise."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=30, options={"crf": "14", "preset": "ultrafast"})
-        stream.pix_fmt = "yuv420p10le" if transfer else "yuv420p"
+        container.metadata["title"] = "Cafe clip"
         stream.set_display_rotation(rotation)
         context = stream.codec_context
+        context.pix_fmt = "yuv420p10le" if transfer else "yuv420p"
         context.colorspace, context.color_range = (9 if transfer else 1), 1
         if transfer:
             context.color_primaries, context.color_trc = 9, TRANSFERS[transfer]
         for index, pixels in enumerate(frames):
             stored = np.ascontiguousarray(np.rot90(pixels, -rotation // 90))
             if index == 0:
-                stream.height, stream.width = stored.shape[:2]
+                context.height, context.width = stored.shape[:2]
             if transfer:
                 frame = av.VideoFrame.from_ndarray(hdr_signal(stored, transfer), "rgb48le")
             else:
                 frame = av.VideoFrame.from_ndarray(stored, "rgb24")
             frame = frame.reformat(
-                format=stream.pix_fmt,
+                format=context.pix_fmt,
                 dst_colorspace=context.colorspace,
                 dst_color_range=context.color_range,
             )
