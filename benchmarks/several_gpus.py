@@ -125,7 +125,7 @@ class Bench:
         if ranks != 4:
             return []
         return [
-            verdict(f"1/{ddp / sent:.1f} of DDP's bytes, at most 1/8", sent <= ddp / 8),
+            verdict(f"1/{ddp / sent:.1f} of DDP's bytes, at most 1/8", bool(sent <= ddp / 8)),
             verdict(f"{gains[0]:.2f}x predicted at 200 GB/s, at least 3.3", gains[0] >= 3.3),
         ]
 

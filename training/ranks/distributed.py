@@ -32,7 +32,7 @@ class DistributedTeam(Team):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.local_size = local_rank, local_size
         self.sharers = 1  # the most ranks on one device
-        self._hosts = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        self._hosts: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
         self._gpus: Any = None
         self._seconds: dict[str, float] | None = None
         self.watchdog = Watchdog(dist.new_group(backend="gloo"), timeout)

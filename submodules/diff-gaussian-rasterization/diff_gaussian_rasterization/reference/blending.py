@@ -46,6 +46,7 @@ def blend(splats: Splats, width: int, height: int, tally: Tally | None = None) -
         else:
             pixels, weights = draw(table, batch)
         if tally is not None:
+            assert weights is not None
             tally.weight.index_add_(0, splats.rows[batch.splats.flatten()], weights.flatten())
         cells.append(batch.cells)
         values.append(pixels)
