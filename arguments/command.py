@@ -35,6 +35,10 @@ def run_command(main: Callable[[], object]) -> None:
         main()
     except (UserError, BackendError) as error:
         _leave(f"Error: {error}", 2)
+    except OSError as error:  # even asking whether a file exists can fail
+        if error.filename is None:
+            raise
+        _leave(f"Error: Cannot use {error.filename}: {error.strerror}.", 2)
     except (MemoryError, RuntimeError) as error:
         if not (shortage := _memory_shortage(error)):
             raise

@@ -99,3 +99,10 @@ def test_an_error_does_not_share_a_line_with_a_progress_bar(capsys):
 def test_a_bug_keeps_its_traceback():
     with pytest.raises(RuntimeError):
         run_command(Mock(side_effect=RuntimeError("shapes differ")))
+
+
+def test_a_path_that_the_system_refuses_is_named(tmp_path, capsys):
+    path = tmp_path / ("x" * 300)
+    with pytest.raises(SystemExit) as stop:
+        run_command(path.stat)
+    assert stop.value.code == 2 and f"Cannot use {path}: " in capsys.readouterr().err
