@@ -28,7 +28,7 @@ def same_aspect(first: Size, second: Size) -> bool:
 
 def find_photos(capture: Capture) -> dict[Shot, Path]:
     """In the capture's order, less the optional shots whose photo is gone."""
-    finder = FileFinder(capture.photo_folder)
+    finder = _finder(capture.photo_folder)
     found = {shot: finder.find(shot.file) for shot in capture.shots}
     taken, retyped = set(found.values()), []
     for shot in [shot for shot, path in found.items() if path is None]:
@@ -67,7 +67,7 @@ def find_masks(
     """From --masks if given; otherwise those that a transforms file implies."""
     masks = {}
     if folder is not None:
-        finder = FileFinder(folder)
+        finder = _finder(folder)
         for shot, names in _companion_names(photos):
             found = filter(None, map(finder.find_any_type, _mask_names(names)))
             if path := _first_mask(found, photos[shot]):
@@ -97,7 +97,7 @@ def find_masks(
 
 
 def find_depth_maps(photos: dict[Shot, Path], folder: Path) -> dict[Shot, Path]:
-    finder, maps, missing = FileFinder(folder), {}, []
+    finder, maps, missing = _finder(folder), {}, []
     for shot, names in _companion_names(photos):
         candidates = [f"{stem}.png" for name in names for stem in (without_suffix(name), name)]
         if path := next(filter(None, map(finder.find, candidates)), None):
@@ -144,6 +144,13 @@ def find_depths(capture: Capture, photos: dict[Shot, Path], folder: Path) -> dic
             f"{path} has no entry for {len(depths) - len(spans)} views; their maps are not scaled."
         )
     return {shot: depth for shot, depth in depths.items() if shot not in doubtful}
+
+
+def _finder(folder: Path) -> FileFinder:
+    """The files of a closed folder would otherwise be called missing."""
+    if os.path.isdir(folder) and not os.access(folder, os.X_OK):
+        raise UserError(f"Cannot read {folder}: Permission denied.")
+    return FileFinder(folder)
 
 
 def _scale_and_offset(where: str, entry: object) -> tuple[float, float]:

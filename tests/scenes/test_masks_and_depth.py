@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -199,3 +200,13 @@ def test_masks_and_depth_in_the_photos_subfolders(tmp_path):
             save(tmp_path / folder / photo.name, GREY)
     cameras = load(tiny.write_blender(tmp_path), masks="masks", depths="depths").train_cameras
     assert all(np.array_equal(planes_of(c).mask, GREY) and c.depth_reliable for c in cameras)
+
+
+@pytest.mark.parametrize("closed", ["images", "masks", "depths"])
+def test_a_closed_folder_is_not_called_empty(tmp_path, monkeypatch, closed):
+    tiny = make_scene(views=2)
+    for name in ("masks", "depths"):
+        tiny.write_images(tmp_path / name)
+    (tiny.write(tmp_path) / "sparse/0/depth_params.json").write_text("{}")
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path / closed)  # even for root
+    assert_stops(tmp_path, tmp_path / closed, "Permission denied", masks="masks", depths="depths")
