@@ -4,6 +4,7 @@ Scripts import only this module at their top, and the rest inside `main`. It imp
 so that a Ctrl-C in those first seconds ends without a traceback.
 """
 
+import io
 import os
 import shlex
 import signal
@@ -29,6 +30,8 @@ class CommandParser(ArgumentParser):
 
 def run_command(main: Callable[[], object]) -> None:
     """Run a script's `main`. What the user can mend ends in one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, for names that it cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     with _killed_by_ctrl_c():
         from diff_gaussian_rasterization.errors import BackendError
     try:

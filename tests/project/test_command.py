@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import subprocess
@@ -106,3 +107,9 @@ def test_a_path_that_the_system_refuses_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit) as stop:
         run_command(path.stat)
     assert stop.value.code == 2 and f"Cannot use {path}: " in capsys.readouterr().err
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    run_command(lambda: print("é여", end="", flush=True))
+    assert written.getvalue() == b"\xe9\\uc5ec"
