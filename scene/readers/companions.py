@@ -67,10 +67,10 @@ def find_masks(
     """From --masks if given; otherwise those that a transforms file implies."""
     masks = {}
     if folder is not None:
-        finder = _finder(folder)
+        finder, all_photos = _finder(folder), set(map(os.path.realpath, photos.values()))
         for shot, names in _companion_names(photos):
             found = filter(None, map(finder.find_any_type, _mask_names(names)))
-            if path := _first_mask(found, photos[shot]):
+            if path := _first_mask(found, photos[shot], all_photos):
                 masks[shot] = MaskFile(path)
         if not masks:
             name = next(iter(photos.values())).name
@@ -169,13 +169,14 @@ def _companion_names(photos: dict[Shot, Path]) -> Iterator[tuple[Shot, list[str]
         yield shot, list(dict.fromkeys(names + [tail for tail in tails[shot] if uses[tail] == 1]))
 
 
-def _first_mask(found: Iterator[Path], photo: Path) -> Path | None:
-    """Among the photos, a mask's usual name finds the photo itself, whose colours are no mask."""
+def _first_mask(found: Iterator[Path], photo: Path, all_photos: set[str]) -> Path | None:
+    """Among the photos, a mask's usual name finds a photo, whose colours are no mask."""
     own = None
     for path in found:
-        if not path.samefile(photo):
+        if os.path.realpath(path) not in all_photos:
             return path
-        own = path
+        if path.samefile(photo):
+            own = path
     return own if own and read_header(own).has_alpha else None
 
 

@@ -186,6 +186,12 @@ def test_masks_beside_their_photos(tmp_path, suffix, spelling):
     assert not named(scene, f"002{suffix}").source.layout.has_mask
 
 
+def test_a_photo_of_the_same_stem_is_no_mask(tmp_path):
+    tiny = make_scene(views=4)
+    tiny.photos[2].name = "003.jpg"
+    assert_stops(tiny.write(tmp_path), "holds no mask", masks="images")
+
+
 def test_a_transparent_photo_can_be_its_own_mask(tmp_path):
     tiny = make_scene(views=4, alpha=True)
     planes = planes_of(named(load(tiny.write(tmp_path), masks="images"), "003.png"))
