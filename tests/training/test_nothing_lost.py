@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+import render
 import train
 from scene.errors import UserError
 from scene.saved_models import saved_iterations
+from tests.support.scenes import make_scene
 from tests.support.training import BUSY, QUICK, command_words, ply_bytes, quick_train
 from training.checkpoint import read_checkpoint
 from training.folder import checkpoints
@@ -196,3 +198,18 @@ def test_a_second_run_into_the_same_folder_is_refused(scene, tmp_path, script, r
     script({3: start_another})
     quick_train(scene, tmp_path, save_iterations=[2])
     assert saved_iterations(tmp_path) == [2, 4] and not list(tmp_path.glob("earlier_run_*"))
+
+
+def test_image_names_do_not_choose_where_files_go(tmp_path):
+    tiny, model, cache = make_scene(views=4), tmp_path / "runs/model", tmp_path / "runs/cache"
+    tiny.photos[1].name, tiny.photos[2].name = "../../up.png", str(tmp_path / "absolute.png")
+    tiny.write(tmp_path / "scene")
+
+    def outside():
+        files = (path for path in tmp_path.rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files if not {model, cache} & {*path.parents}}
+
+    before = outside()
+    summary = quick_train(tmp_path / "scene", model, data_device="disk", cache_dir=cache, eval=True)
+    render.main(["-m", str(model), "--depth", "--device", "cpu"])
+    assert summary["train_views"] + summary["test_views"] == 4 and outside() == before
