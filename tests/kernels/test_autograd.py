@@ -7,7 +7,8 @@ from diff_gaussian_rasterization import reference
 from diff_gaussian_rasterization.calls import RasterInputs
 from diff_gaussian_rasterization.geometry import covariance_matrices
 from diff_gaussian_rasterization.native import autograd
-from diff_gaussian_rasterization.native.workspace import borrow
+from diff_gaussian_rasterization.native.structs import download
+from diff_gaussian_rasterization.native.workspace import Workspace, borrow
 from diff_gaussian_rasterization.reference.renderer import activate, view_settings
 from tests.support.splats import (
     GOLDEN_CALLS,
@@ -121,12 +122,33 @@ def test_precomputed_colours_and_covariances(stages):
     assert_matches_reference(stages, inputs, orbit_view())
 
 
-@pytest.mark.parametrize("opacity", [0.02, 0.999])
-def test_long_lists(stages, opacity):
+def crowd(opacity):
     """Faint Gaussians fill many segments of a patch, and opaque ones stop it early."""
     inputs = make_inputs(5000, size=0.1)
-    inputs = inputs._replace(opacities=torch.full_like(inputs.opacities, opacity))
-    assert_matches_reference(stages, inputs, orbit_view(0.1, 40, 24), tolerance=3e-3)
+    return inputs._replace(opacities=torch.full_like(inputs.opacities, opacity))
+
+
+@pytest.mark.parametrize("opacity", [0.02, 0.999])
+def test_long_lists(stages, opacity):
+    assert_matches_reference(stages, crowd(opacity), orbit_view(0.1, 40, 24), tolerance=3e-3)
+
+
+@pytest.mark.parametrize("images", [IMAGES, ["color"]], ids=["all", "color"])
+@pytest.mark.parametrize("opacity", [0.02, 0.1, 0.999])
+def test_teams_of_warps_blend_as_single_warps_do(cuda_stages, monkeypatch, opacity, images):
+    def draw(most_long_tiles):
+        workspace = Workspace(cuda_stages)
+        workspace.lists.most_long_tiles = most_long_tiles
+        monkeypatch.setattr(autograd, "borrow", lambda *_: workspace)
+        results = run_native(cuda_stages, crowd(opacity), orbit_view(0.1, 43, 37), images=images)
+        del results["radii"]
+        return results, download("Counters", workspace.lists._memory[:256]).long_tiles
+
+    (alone, none), (mixed, some), (teams, most) = draw(1), draw(4), draw(64)
+    assert 0 == none < some < most
+    for results in (mixed, teams):
+        errors = {name: relative_error(results[name], alone[name]) for name in alone}
+        assert all(error < 1e-4 for error in errors.values()), errors
 
 
 def test_needles_across_many_tiles(stages):

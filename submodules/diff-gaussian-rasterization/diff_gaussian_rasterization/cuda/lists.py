@@ -32,6 +32,8 @@ class CudaTileLists:
         self._launcher = launcher
         self.pair_capacity = 0
         self.segment_capacity = 0
+        # One warp takes about as long for such a tile's patch as the device takes for all others.
+        self.most_long_tiles = max(3 * launcher.multiprocessors // 2, 16)
         self._tiles = 0
         self._for_backward = self._with_depth = False
         self.release()
@@ -84,11 +86,13 @@ class CudaTileLists:
             tile_order=at["tile_order"],
             group_histograms=at["group_histograms"],
             segments=at["segments"],
+            segment_order=at["segment_order"],
             contributors=at["contributors"],
             checkpoints=at["checkpoints"],
             depth_checkpoints=at["depth_checkpoints"],
             pair_capacity=self.pair_capacity,
             segment_capacity=self.segment_capacity,
+            most_long_tiles=self.most_long_tiles,
         )
 
     def bin(self, frame: Struct) -> None:
@@ -125,7 +129,9 @@ class CudaTileLists:
 
     def blend(self, frame: Struct) -> None:
         kernel = "blend_forward" + "_noting" * self._for_backward + "_depth" * self._with_depth
-        blocks = self._tiles * CONSTANTS["PATCH_BITS"] // CONSTANTS["BLEND_WARPS"]
+        long_tiles = min(self._lists.most_long_tiles, self._tiles)
+        blocks = long_tiles * CONSTANTS["PATCH_BITS"]
+        blocks += (self._tiles - long_tiles) * CONSTANTS["PATCH_BITS"] // CONSTANTS["BLEND_WARPS"]
         self._launcher.launch(kernel, blocks, _BLEND_THREADS, frame, self._lists)
 
     def blend_backward(self, frame: Struct) -> None:
@@ -133,6 +139,7 @@ class CudaTileLists:
         statistics = frame.statistics_level == CONSTANTS["STATISTICS_ALL"]
         kernel = "blend_backward" + "_depth" * depth + "_statistics" * statistics
         blocks = CONSTANTS["BACKWARD_BLOCKS"] * self._launcher.multiprocessors
+        self._launcher.launch("blend_backward_order", CONSTANTS["ORDER_BLOCKS"], BLOCK, self._lists)
         self._launcher.launch(kernel, blocks, _BLEND_THREADS, frame, self._lists)
 
     def _sort_pass(self, index: int, capacity: int, buffers: list[int], **fields: int) -> None:
@@ -175,6 +182,7 @@ class CudaTileLists:
             "tile_starts": 4 * (self._tiles + 1),
             "tile_order": 4 * self._tiles,
             "segments": DTYPES["Segment"].itemsize * segments,
+            "segment_order": 4 * segments,
             "contributors": 4 * CONSTANTS["SEGMENT_LENGTH"] * segments,
             "checkpoints": 16 * _PATCH_PIXELS * segments,
             "depth_checkpoints": 4 * _PATCH_PIXELS * segments * self._with_depth,
