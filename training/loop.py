@@ -23,6 +23,8 @@ from .trainer import Trainer, not_finite
 
 SPAN_SECONDS = 0.2
 _STEPS_BETWEEN_INSPECTIONS = 1000
+# Larger images overflow the buffers, which wastes the rest of a span, so their first are short.
+_TRIAL_STEPS = 16
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Loop:
     timeline: Timeline
     profiler: Profiler | None
     _affordable_steps: int = 1
+    _fitting_shrink: int | None = None  # at which the buffers have lasted a span
 
     def run(self) -> None:
         trainer = self.trainer
@@ -74,6 +77,9 @@ class Loop:
 
     def _span(self, most_steps: int) -> None:
         trainer, schedule, done = self.trainer, self.trainer.schedule, self.trainer.state.step
+        shrink = trainer.strategy.step_settings(trainer.iteration).shrink
+        if shrink != self._fitting_shrink:
+            most_steps = min(most_steps, _TRIAL_STEPS)
         last = min(
             done + most_steps,
             trainer.last_alike_step(),
@@ -90,6 +96,8 @@ class Loop:
             self.profiler.end_span()
         if trainer.state.step < last:  # a buffer overflowed and grows, so images may have to move
             trainer.reserve(trainer.state.count)
+        else:
+            self._fitting_shrink = shrink
         if trainer.state.step == done:
             return
 
