@@ -71,6 +71,7 @@ def _split(state: GaussianState, parents: Tensor) -> None:
     state.clone_rows(parents, parents)
     state.shift_geometry(SCALE, parents, thinner)
     state.set_geometry(OPACITY, parents, opacity[:, None])
-    children = rows.append_copies(state, parents)
+    children = rows.append(state, len(parents))
+    state.move_rows(parents, children)
     state.shift_geometry(POSITION, parents, offsets)
     state.shift_geometry(POSITION, children, -offsets)

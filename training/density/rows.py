@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, ROTATION
 from diff_gaussian_rasterization.fused.state import GaussianState
-from diff_gaussian_rasterization.geometry import build_rotation
 from diff_gaussian_rasterization.morton import morton_order
 
 from ..ranks.team import ALONE, Team, shares
@@ -18,7 +18,10 @@ def opacities(state: GaussianState, rows: Tensor | None = None) -> Tensor:
 
 def to_world(state: GaussianState, rows: Tensor, offsets: Tensor) -> Tensor:
     """Offsets [n, 3] along each Gaussian's own axes, in the world's."""
-    return (build_rotation(state.current_geometry(ROTATION, rows)) * offsets[:, None]).sum(2)
+    # Building rotation matrices would cost the host forty more small operations.
+    real, axis = normalize(state.current_geometry(ROTATION, rows)).split([1, 3], dim=1)
+    twist = 2 * torch.linalg.cross(axis, offsets)
+    return offsets + real * twist + torch.linalg.cross(axis, twist)
 
 
 def remove(state: GaussianState, unwanted: Tensor) -> None:
@@ -49,10 +52,15 @@ def best_rows(candidates: Tensor, scores: Tensor, count: int) -> Tensor:
     return candidates[scores[candidates].topk(count, sorted=False).indices].sort().values
 
 
+def append(state: GaussianState, count: int) -> Tensor:
+    """Returns the new rows, for which there must be room, and which the caller fills."""
+    state.count += count
+    return torch.arange(state.count - count, state.count, device=state.device)
+
+
 def append_copies(state: GaussianState, parents: Tensor) -> Tensor:
     """Returns the new rows, for which there must be room."""
-    children = torch.arange(state.count, state.count + len(parents), device=state.device)
-    state.count += len(parents)
+    children = append(state, len(parents))
     state.clone_rows(parents, children)
     return children
 

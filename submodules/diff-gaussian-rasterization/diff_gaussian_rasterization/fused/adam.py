@@ -95,7 +95,7 @@ def pack_moments(
 
 
 def unpack_direction(words: Tensor) -> Tensor:
-    return ((words << 16) >> 16).float() / DIRECTION_STEPS
+    return words.to(torch.int16).float() / DIRECTION_STEPS
 
 
 def unpack_root(words: Tensor) -> Tensor:
