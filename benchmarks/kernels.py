@@ -130,11 +130,11 @@ def main() -> None:
         return
     print(*choice.describe(), sep="\n")
     print(f"{late.state.count:,} Gaussians, {late.visible_share():.0%} of them in a view")
+    print(f"rendering: {late.frames_a_second():.0f} frames a second")
     print(f"{'step':<28}{1e6 * late.seconds_a_step():8.1f} µs")
     if choice.backend == "cuda":
         for name, seconds in late.kernel_seconds().items():
             print(f"  {name:<26.26}{1e6 * seconds:8.1f} µs")
-    print(f"rendering: {late.frames_a_second():.0f} frames a second")
 
 
 if __name__ == "__main__":

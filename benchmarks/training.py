@@ -90,6 +90,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     choice = choose()
     print(*choice.describe(), sep="\n")
+    trained: dict[str, LateTraining] = {}
     for scene in args.scenes:
         print(scene, *map(row, PEERS.get(scene, [])), sep="\n")
         for preset in args.presets:
@@ -109,9 +110,7 @@ def main() -> None:
             print(row(ours))
             print(f"    all but the loop and `import torch`: {run['other_seconds']:.1f} s")
             print(f"    a late step: {1e6 * late.seconds_a_step():.0f} µs")
-            if choice.backend == "cuda":
-                stages = late.stage_seconds().items()
-                print("    " + ", ".join(f"{name} {1e6 * seconds:.0f}" for name, seconds in stages))
+            trained[folder.name] = late
             if args.reference:
                 print(
                     f"    on the reference back end: {reference_psnr(folder, late):.3f} dB, ",
@@ -120,6 +119,10 @@ def main() -> None:
                 print(f"against {ours.psnr:.3f}")
             with (args.output / "results.jsonl").open("a") as file:
                 print(json.dumps({"scene": scene, **ours._asdict()}), file=file)
+    # Last, because launches stay slower in a process that has used the profiler.
+    for name, late in trained.items() if choice.backend == "cuda" else ():
+        stages = (f"{stage} {1e6 * seconds:.0f}" for stage, seconds in late.stage_seconds().items())
+        print(f"{name}, µs: {', '.join(stages)}")
 
 
 if __name__ == "__main__":
