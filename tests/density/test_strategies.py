@@ -7,7 +7,7 @@ import torch
 from arguments.optimization import OptimizationOptions
 from arguments.presets import STRATEGY_VALUES
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings
-from diff_gaussian_rasterization.fused.raw import OPACITY
+from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION
 from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Statistics
 from diff_gaussian_rasterization.geometry import build_rotation
@@ -180,6 +180,27 @@ def test_mcmc_moves_the_dead_onto_the_living_and_grows_by_a_twentieth(device):
     assert dead.sum() > 10
     assert not dead[names_of(after)].any()
     torch.testing.assert_close(after.xyz, before.xyz[names_of(after)])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("mcmc", (0.01, 0.01, 5e5)), ("original", (0, 0, 0))]
+)
+def test_only_mcmc_steps_with_the_published_regularisers_and_noise(name, weights):
+    step = strategy(name).step_settings(0)
+    assert (step.opacity_penalty, step.scale_penalty, step.position_noise) == weights
+
+
+def test_the_last_round_leaves_the_rows_in_morton_order():
+    cells = torch.arange(512)
+    # A cell's place on the curve interleaves the bits of its x, y and z.
+    bits = (cells[:, None] >> torch.arange(9) & 1).view(512, 3, 3)
+    curve = (bits << torch.arange(3)[:, None]).sum(1).float()
+    state = trained_state(CPU, count=512)
+    shuffled = torch.randperm(512, generator=torch.Generator().manual_seed(0))
+    state.set_geometry(POSITION, slice(0, 512), curve[shuffled])
+    state.set_geometry(OPACITY, slice(0, 512), torch.zeros(512, 1))
+    act("mcmc", state, iteration=24_900, cap_max=512)
+    torch.testing.assert_close(state.raw(CPU).xyz, curve)
 
 
 def test_a_long_axis_split_straddles_its_parent(device):
