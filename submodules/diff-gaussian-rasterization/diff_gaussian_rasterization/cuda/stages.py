@@ -57,7 +57,7 @@ class CudaStages:
 
     def project_packed(self, exchange: Struct) -> None:
         self._each("exchange_empty_slots", exchange.model.views, exchange)
-        self._each("project_packed", exchange.model.out.count, exchange)
+        self._each("project_packed", exchange.model.out.count, exchange, CONSTANTS["PACKED_BLOCK"])
 
     def unpack_splats(self, exchange: Struct) -> None:
         self._each("exchange_unpack_splats", exchange.gathered.count, exchange)

@@ -137,7 +137,7 @@ class ShardedStepper(NativeStepper):
         stride = 1 if self._counts_all_rows else rows // _MOST_SAMPLES[device.type] + 1
         views, places = np.unique(plan.views.ravel(), return_inverse=True)
         shots, counts = allocate("Shot", len(views), device), self._words(len(views)).zero_()
-        upload(self._resolutions[plan.settings.shrink].shots[views], shots)
+        upload(self._resolutions[plan.settings.shrink].shots.take(views), shots)
         model = self._model_job(plan, rows)
         model.shots, model.views = shots.data_ptr(), len(views)
         samples = -(-rows // stride)

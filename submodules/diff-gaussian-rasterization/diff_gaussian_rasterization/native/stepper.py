@@ -159,7 +159,7 @@ class NativeStepper:
         steps["exposure_epsilon"] = Exposure.EPSILON * root_correction
 
         resolution = self._resolutions[plan.settings.shrink]
-        shots = resolution.shots[plan.views]
+        shots = resolution.shots.take(plan.views)  # indexing would copy field by field
         shots["camera"]["background"] = plan.backgrounds
         shots["depth_weight"] = plan.depth_weights[:, None]
         shots["exposure_row"] = plan.views
