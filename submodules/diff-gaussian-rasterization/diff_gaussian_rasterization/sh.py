@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_SH_DEGREE = 3
+MAX_SH_DEGREE = 3  # of a model; like the original's, `eval_sh` knows one more
 Y0 = 0.28209479177387814
 
 _Array = TypeVar("_Array", Tensor, np.ndarray)
@@ -25,6 +25,8 @@ def sh_to_rgb(sh: _Array) -> _Array:
 
 def sh_basis(degree: int, directions: Tensor) -> Tensor:
     """Unit directions [..., 3] to the basis functions [..., (degree + 1) ** 2]."""
+    if degree > 4:
+        raise ValueError(f"spherical harmonics go up to degree 4, not {degree}")
     x, y, z = directions.unbind(-1)
     terms = [torch.full_like(x, Y0)]
     if degree >= 1:
@@ -47,6 +49,18 @@ def sh_basis(degree: int, directions: Tensor) -> Tensor:
             -0.4570457994644658 * x * (4 * zz - xx - yy),
             1.445305721320277 * z * (xx - yy),
             -0.5900435899266435 * x * (xx - 3 * yy),
+        ]
+    if degree >= 4:
+        terms += [
+            2.5033429417967046 * x * y * (xx - yy),
+            -1.7701307697799304 * y * z * (3 * xx - yy),
+            0.9461746957575601 * x * y * (7 * zz - 1),
+            -0.6690465435572892 * y * z * (7 * zz - 3),
+            0.10578554691520431 * (35 * zz * zz - 30 * zz + 3),
+            -0.6690465435572892 * x * z * (7 * zz - 3),
+            0.47308734787878004 * (xx - yy) * (7 * zz - 1),
+            -1.7701307697799304 * x * z * (xx - 3 * yy),
+            0.6258357354491761 * (xx * xx - 6 * xx * yy + yy * yy),
         ]
     return torch.stack(terms, dim=-1)
 
