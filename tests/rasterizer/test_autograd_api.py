@@ -70,6 +70,25 @@ def test_separate_first_coefficient(backend, sh_degree):
     call.assert_same(call(dc=call.raw.features_dc, shs=call.raw.features_rest))
 
 
+@pytest.mark.parametrize("absent", [None, ABSENT])
+@pytest.mark.parametrize("colours", ["sh", "degree 0", "precomputed"])
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_any_number_of_arguments_may_be_positional(accelerated, colours, absent):
+    call = Call(sh_degree=0 if colours == "degree 0" else 3)
+    for positional in range(9 + accelerated):
+        given = call.keywords(colors_precomp=absent, cov3D_precomp=absent)
+        dc, shs = (
+            (given["shs"][:, :1], given["shs"][:, 1:]) if accelerated else (None, given["shs"])
+        )
+        if colours == "precomputed":
+            colors = sh_colors(3, given["shs"], given["means3D"], call.settings.campos)
+            dc, shs, given["colors_precomp"] = absent, absent, colors
+        named = list((given | {"shs": shs}).items())
+        named[3:3] = [("dc", dc)] * accelerated
+        values = [value for _, value in named[:positional]]
+        call.assert_same(GaussianRasterizer(call.settings)(*values, **dict(named[positional:])))
+
+
 @every_backend
 def test_precomputed_colours_and_covariances(backend):
     call = Call(backend)

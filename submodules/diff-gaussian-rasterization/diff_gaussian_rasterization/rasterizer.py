@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from functools import cache, partial
-from typing import Any, Callable
+from functools import cache, partial, wraps
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,29 @@ from .calls import GaussianRasterizationSettings, RasterInputs, RasterOutputs
 from .checks import checked_inputs, checked_settings
 
 _Rasterize = Callable[[RasterInputs, GaussianRasterizationSettings], RasterOutputs]
+_Forward = TypeVar("_Forward", bound=Callable[..., tuple[Tensor, ...]])
+
+
+def _taking_dc_by_position(forward: _Forward) -> _Forward:
+    @wraps(forward)
+    def adapted(*arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
+        required, optional = arguments[:4], arguments[4:]  # `self` is the first
+        if "dc" not in keywords and _starts_with_dc(optional, keywords):
+            return forward(*required, *optional[1:], dc=optional[0], **keywords)
+        return forward(*arguments, **keywords)
+
+    return cast(_Forward, adapted)
+
+
+def _starts_with_dc(optional: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """The accelerated form has `dc` before `shs`. Each sign of it is an error in the others."""
+    if len(optional) < 2:
+        return bool(optional) and "shs" in keywords
+    if len(optional) == 6 or getattr(optional[1], "ndim", 0) == 3:
+        return True
+    if len(optional) == 2:
+        return "colors_precomp" in keywords
+    return all(values is None or getattr(values, "shape", ()) == (0,) for values in optional[:2])
 
 
 class GaussianRasterizer(nn.Module):
@@ -25,6 +48,7 @@ class GaussianRasterizer(nn.Module):
         """[N, 3] to bool [N]: beyond the near plane."""
         return _beyond_near_plane(positions, self.raster_settings)
 
+    @_taking_dc_by_position
     def forward(
         self,
         means3D: Tensor,
