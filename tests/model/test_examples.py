@@ -39,7 +39,7 @@ def test_own_loss_reaches_the_trainers_quality(tmp_path, capsys):
 
 @pytest.mark.parametrize("page", ["api.md", "from-the-original.md"])
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    write_scene(tmp_path / "scene")
+    write_scene(tmp_path / "garden")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL
@@ -48,6 +48,9 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     for number, block in enumerate(blocks):
         (tmp_path / f"block{number}.py").write_text(block, "utf-8")
         runpy.run_path(f"block{number}.py")
+    if page == "api.md":
+        render.main(["-m", "output/mine"])
+        assert list(tmp_path.glob("output/mine/train/ours_1/renders/*.png"))
 
 
 def test_safe_state_seeds_stamps_and_mutes(capsys, monkeypatch):
