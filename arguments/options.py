@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from diff_gaussian_rasterization.backends import BACKENDS
-from scene.images.options import parse_data_device, parse_size
+from scene.images.options import parse_data_device
+from scene.sizes import parse_size
 
 from .option import option, original
 from .presets import DEFAULT_PRESET, PRESETS

@@ -31,9 +31,10 @@ from benchmarks.large_scene import write_large_scene
 from diff_gaussian_rasterization.backends import choose
 from scene.formats.ply import read_points
 from scene.images.cache import ImageCache
-from scene.images.options import MIB, ImageOptions, parse_size
+from scene.images.options import ImageOptions
 from scene.images.pack import Pack
 from scene.loading import load_scene
+from scene.sizes import MIB, parse_size
 from scene.system import peak_rss, usable_cores
 
 Summary = dict[str, Any]

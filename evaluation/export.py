@@ -20,8 +20,8 @@ from scene import edits, viewpoints
 from scene.errors import UserError
 from scene.formats.splats import format_of, load_splats, save_splats
 from scene.frame import read_frame
-from scene.images.options import format_size
 from scene.loading import LoadedScene
+from scene.sizes import format_size
 
 
 @dataclass(frozen=True)

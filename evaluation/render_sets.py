@@ -1,7 +1,6 @@
 """What render.py does: a saved model's training and test views as PNG files, or a video."""
 
 import json
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ from arguments.command import command_line
 from diff_gaussian_rasterization.backends import Choice, choose
 from diff_gaussian_rasterization.fused.factory import make_renderer
 from diff_gaussian_rasterization.fused.frames import Frame, Renderer
+from evaluation.model_source import warn
 from evaluation.pngs import png_writer
 from evaluation.views import Comparison, compare_views
 from gaussian_renderer.pictures import color_picture, depth_picture
@@ -43,7 +43,7 @@ def render_model(args: Namespace) -> None:
     choice = choose(args.backend, args.device)
     log(choice.describe()[0])
     for warning in choice.warnings:
-        _warn(f"{warning}.")
+        warn(f"{warning}.")
     log(f"Rendering {model_path} at iteration {iteration}")
     scene = _load_scene(args, choice.device)
     if args.skip_train and not scene.test_cameras and not video:
@@ -119,10 +119,10 @@ def _load_scene(args: Namespace, device: torch.device) -> LoadedScene:
             "Give its folder with -s."
         )
     if args.eval and not stored.eval:
-        _warn("the model was trained without --eval, so it has seen the test views.")
+        warn("the model was trained without --eval, so it has seen the test views.")
     scene = load_scene(args, device, trained_model=Path(args.model_path))
     for warning in scene.warnings:
-        _warn(warning)
+        warn(warning)
     return scene
 
 
@@ -137,9 +137,5 @@ def _load_exposures(model_path: Path) -> dict[str, torch.Tensor] | None:
     path = model_path / EXPOSURE_FILE
     if path.is_file():
         return read_exposures(path)
-    _warn(f"{path} does not exist, so no exposure is applied.")
+    warn(f"{path} does not exist, so no exposure is applied.")
     return None
-
-
-def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

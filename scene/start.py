@@ -16,7 +16,6 @@ from scene.readers.limits import MAX_MAGNITUDE
 from scene.survey import Rig, blender_points, random_points
 
 _FEWEST_POINTS = 4  # a Gaussian's first size comes from its three nearest neighbours
-_GREY = 127
 
 
 @dataclass
@@ -52,7 +51,7 @@ def capture_start(capture: Capture, rig: Rig, warnings: list[str]) -> Start:
         warnings.append(
             f"{lack}. Starting from {len(extra):,} random points, which lowers quality."
         )
-    grey = np.full(extra.shape, _GREY, np.uint8)
+    grey = np.full(extra.shape, ply.GREY, np.uint8)
     return Start(np.concatenate([start.xyz, extra]), np.concatenate([start.rgb, grey]))
 
 

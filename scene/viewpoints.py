@@ -70,9 +70,10 @@ def quaternion_of(rotation: np.ndarray) -> np.ndarray:
 
 
 def rotation_of(quaternion: np.ndarray) -> np.ndarray:
-    w, *vector = _unit(quaternion)
-    cross = np.cross(np.eye(3), vector)
-    return np.eye(3) + 2 * w * cross + 2 * cross @ cross
+    """[..., 4] to [..., 3, 3]: I + 2w[v] + 2[v]^2, where [v] takes the cross product with v."""
+    unit = (quaternion / np.linalg.norm(quaternion, axis=-1, keepdims=True))[..., None, :]
+    cross = np.cross(np.eye(3), unit[..., 1:])
+    return np.asarray(np.eye(3) + 2 * unit[..., :1] * cross + 2 * cross @ cross)
 
 
 def evenly_chosen(count: int, most: int) -> list[int]:

@@ -16,12 +16,13 @@ from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.fused.state import GaussianState
 from scene.errors import UserError
 from scene.files import atomic_write
+from scene.gaussian_model.parameters import ATTRIBUTES
 
 from .snapshot import CPU, Snapshot
 
 EXTRA_KEY = "splatwright"  # of the optimizer's dictionary
 FORMAT_VERSION = 1
-GROUP_NAMES = ("xyz", "f_dc", "f_rest", "opacity", "scaling", "rotation")
+GROUP_NAMES = tuple(ATTRIBUTES)
 
 _EXPECTED = "A checkpoint is a chkpntN.pth that this trainer or the original wrote."
 

@@ -14,8 +14,8 @@ import torch
 from tqdm import tqdm
 
 from diff_gaussian_rasterization.fused.step import StepLosses
-from scene.images.options import MIB, format_size
 from scene.images.store import ImageStore
+from scene.sizes import MIB, format_size
 
 from .event_log import EventLog
 

@@ -12,7 +12,7 @@ import torch
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from scene.errors import UserError
 from scene.formats.ply import MAX_GAUSSIANS
-from scene.images.options import format_size
+from scene.sizes import format_size
 from scene.system import available_ram, usable_cores
 
 PIECE_ROWS = 1 << 14  # small enough for the cache; whole chunks of a compressed PLY

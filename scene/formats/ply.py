@@ -18,18 +18,18 @@ from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.sh import MAX_SH_DEGREE, sh_to_rgb
 from scene.errors import UserError
 from scene.files import atomic_write
-from scene.images.options import format_size
+from scene.readers.limits import MAX_POINTS
+from scene.sizes import format_size
 from scene.system import available_ram
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_GAUSSIANS = 1_000_000_000
-MAX_POINTS = 500_000_000
+GREY = 127  # of points without a colour
 
 _PIECE_ROWS = 1 << 13  # about 2 MB, so that a piece is still in cache for its second field
 _POSITION = ["x", "y", "z"]
 _NORMAL = ["nx", "ny", "nz"]
 _COLOR = ["red", "green", "blue"]
-_GREY = 127
 
 
 def gaussian_fields(sh_degree: int) -> list[str]:
@@ -95,7 +95,7 @@ def read_points(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
             elif rows.dtype[names[0]].kind == "f" and rgb.max(initial=0) <= 1:
                 rgb = 255 * rgb.clip(0, 1)
             return xyz, rgb.round().clip(0, 255).astype(np.uint8)
-    return xyz, np.full(xyz.shape, _GREY, np.uint8)
+    return xyz, np.full(xyz.shape, GREY, np.uint8)
 
 
 def write_points(path: str | Path, xyz: np.ndarray, rgb: np.ndarray) -> None:

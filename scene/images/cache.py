@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scene.errors import UserError
-from scene.images.options import GIB, ImageOptions, format_size
+from scene.images.options import ImageOptions
 from scene.images.pack import Pack, PackReader
+from scene.sizes import GIB, format_size
 from scene.system import SharedFile, is_in_use, user_cache_folder
 
 _LARGEST_DEFAULT_BUDGET = 200 * GIB

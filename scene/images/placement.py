@@ -9,12 +9,13 @@ import torch
 from scene.errors import UserError
 from scene.images.budget import MemoryBudget
 from scene.images.cache import ImageCache
-from scene.images.options import GIB, ImageOptions, format_size, parse_data_device
+from scene.images.options import ImageOptions, parse_data_device
 from scene.images.pack import Pack
 from scene.images.records import RecordTable
 from scene.images.ring import RingShape
 from scene.images.source import ImageSource
 from scene.images.uploads import pinned_size
+from scene.sizes import GIB, format_size
 from scene.system import available_ram, is_ram_backed
 
 _AUTO_RAM_SHARE, _ASKED_RAM_SHARE = 0.6, 0.9  # of what is available

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scene.images.options import MIB
 from scene.images.order import Order
 from scene.images.records import RecordReader, RecordTable
 from scene.images.store import free
 from scene.images.uploads import host_block, make_uploader, pinned_size
+from scene.sizes import MIB
 from scene.system import usable_cores
 
 _RING_BYTES = 60 * MIB

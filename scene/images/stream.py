@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from scene.images.options import MIB
 from scene.images.source import ImageSource
+from scene.sizes import MIB
 from scene.system import usable_cores
 
 Result = TypeVar("Result")

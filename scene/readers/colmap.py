@@ -13,6 +13,7 @@ from scene.readers import colmap_binary, colmap_text
 from scene.readers.colmap_records import ImageRecord, Points
 from scene.readers.description import Capture, Shot, check_pose_numbers
 from scene.readers.finder import FileFinder
+from scene.viewpoints import rotation_of
 
 _Content = TypeVar("_Content")
 _FORMATS = {".bin": colmap_binary, ".txt": colmap_text}
@@ -95,26 +96,20 @@ def make_shots(
         raise UserError(f"{path} lists no images: it is empty or truncated.")
     poses = np.array([image.pose for image in images])
     check_pose_numbers(path, [image.name for image in images], poses)
-    lengths = np.linalg.norm(poses[:, :4], axis=1, keepdims=True)
-    for image, length in zip(images, lengths[:, 0].tolist(), strict=True):
+    lengths = np.linalg.norm(poses[:, :4], axis=1)
+    for image, length in zip(images, lengths.tolist(), strict=True):
         if length < 1e-6:
             raise UserError(f"{path}: the quaternion of {image.name} is zero.")
         if image.camera_id not in cameras:
             raise UserError(
                 f"{path}: {image.name} uses camera {image.camera_id}, which the cameras file lacks."
             )
-    rotations = _rotations(poses[:, :4] / lengths).transpose(0, 2, 1)
+    rotations = rotation_of(poses[:, :4]).transpose(0, 2, 1)
     positions = -np.einsum("nij,nj->ni", rotations, poses[:, 4:])
     return [
         Shot(image.name, image.name, cameras[image.camera_id], rotation, position, image.camera_id)
         for image, rotation, position in zip(images, rotations, positions, strict=True)
     ]
-
-
-def _rotations(quaternions: np.ndarray) -> np.ndarray:
-    """I + 2w[v] + 2[v]^2, where [v] is the matrix of the cross product with v."""
-    cross = np.cross(np.eye(3), quaternions[:, None, 1:])
-    return np.asarray(np.eye(3) + 2 * quaternions[:, :1, None] * cross + 2 * cross @ cross)
 
 
 def _read(

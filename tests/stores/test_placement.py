@@ -12,10 +12,11 @@ from scene.images import budget as budget_module
 from scene.images import placement as placement_module
 from scene.images.budget import MemoryBudget, model_bytes
 from scene.images.cache import ImageCache
-from scene.images.options import GIB, MIB, ImageOptions
+from scene.images.options import ImageOptions
 from scene.images.order import ViewOrder
 from scene.images.placement import place_images
 from scene.images.training import TrainingImages
+from scene.sizes import GIB, MIB
 from tests.support.stores import CPU, NoiseSource, check_plan, mixed_sources
 
 GPU = torch.device("cuda", 1)

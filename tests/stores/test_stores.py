@@ -10,10 +10,10 @@ import torch
 from diff_gaussian_rasterization.targets import TargetLayout
 from scene.errors import UserError
 from scene.images import stream
-from scene.images.options import MIB
 from scene.images.order import ViewOrder
 from scene.images.records import RecordTable
 from scene.images.ring import RingShape
+from scene.sizes import MIB
 from tests.support.stores import (
     NoiseSource,
     check_plan,

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from scene import system
-from scene.images.options import GIB, MIB
+from scene.sizes import GIB, MIB
 
 
 @pytest.fixture

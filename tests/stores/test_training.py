@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 from scene.errors import UserError
 from scene.images import budget, stream
 from scene.images.budget import MemoryBudget
-from scene.images.options import GIB
 from scene.saved_models import ply_path
+from scene.sizes import GIB
 from tests.support.scenes import write_scene
 from training.run import train
 
