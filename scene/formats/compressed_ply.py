@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from diff_gaussian_rasterization.fused.raw import RawGaussians
+from diff_gaussian_rasterization.morton import morton_order
 from diff_gaussian_rasterization.sh import rgb_to_sh, sh_to_rgb
 from scene.errors import UserError
 from scene.files import atomic_write
@@ -21,7 +22,6 @@ _VECTOR_BITS, _COLOR_BITS, _ROTATION_BITS = (11, 10, 11), (8, 8, 8, 8), (2, 10, 
 _ROTATION_STEPS = 1023
 _SH_RANGE = 8
 _DEGREES = {0: 0, 9: 1, 24: 2, 45: 3}  # by the number of SH properties
-_MORTON_BITS = 21
 
 
 def is_compressed(elements: dict[str, np.ndarray]) -> bool:
@@ -70,7 +70,7 @@ def decode_compressed_ply(path: Path, elements: dict[str, np.ndarray]) -> RawGau
 
 def write_compressed_ply(path: Path, raw: RawGaussians) -> None:
     columns, count = Columns.of(raw), len(raw.xyz)
-    order = _morton_order(columns.position)
+    order = morton_order(raw.xyz.detach().cpu()).numpy() if count else np.zeros(0, np.int64)
 
     def encode(rows: slice) -> tuple[bytes, bytes]:
         chosen = order[rows]
@@ -154,22 +154,3 @@ def _quantise(values: np.ndarray, bits: tuple[int, ...]) -> tuple[np.ndarray, np
 def _expand(steps: np.ndarray, bounds: np.ndarray, bits: tuple[int, ...]) -> np.ndarray:
     share = steps / ((1 << np.array(bits)) - 1)
     return bounds[:, :3] * (1 - share) + bounds[:, 3:] * share
-
-
-def _morton_order(positions: np.ndarray) -> np.ndarray:
-    """Cubic cells, and enough of them that a far outlier does not merge all the others."""
-    if not len(positions):
-        return np.zeros(0, np.int64)
-    low = np.array([axis.min() for axis in positions.T], np.float64)
-    side = max(float(axis.max()) - start for axis, start in zip(positions.T, low)) or 1.0
-    # spread[v] has the bits of v three places apart.
-    spread = np.zeros(1, np.int64)
-    for bit in range(11):
-        spread = np.concatenate([spread, spread | 1 << 3 * bit])
-
-    def codes(rows: slice) -> np.ndarray:
-        cells = ((positions[rows] - low) * (((1 << _MORTON_BITS) - 1) / side)).astype(np.int32)
-        x, y, z = (spread[cells & 2047] | spread[cells >> 11] << 33).T
-        return x | y << 1 | z << 2
-
-    return np.argsort(np.concatenate(list(packing.map_pieces(codes, len(positions)))), stable=True)
