@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _LAST_CELL = (1 << 21) - 1  # so many that a far outlier does not merge all other cells
+_FIRST_CODE = -1 << 62  # torch 2.1.0 corrupts memory when it sorts keys that begin with 0x7F
 _CPU_PIECE_ROWS = 1 << 16
 _SPREADS = (
     (32, 0x1F00000000FFFF),
@@ -27,10 +28,10 @@ def morton_order(points: Tensor) -> Tensor:
 
 
 def _codes(points: Tensor, low: Tensor, scale: Tensor) -> Tensor:
-    codes = torch.zeros(len(points), dtype=torch.int64, device=points.device)
+    codes = torch.full([len(points)], _FIRST_CODE, dtype=torch.int64, device=points.device)
     for axis in range(3):
         cells = ((points[:, axis] - low[axis]) * scale).long().clamp_(0, _LAST_CELL)
         for shift, mask in _SPREADS:
             cells = (cells | (cells << shift)) & mask
-        codes |= cells << axis
+        codes += cells << axis
     return codes
