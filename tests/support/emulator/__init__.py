@@ -12,8 +12,8 @@ from diff_gaussian_rasterization.cuda.compiler import MODULES, kernel_names
 from diff_gaussian_rasterization.native.structs import SOURCES
 
 HEADER = Path(__file__).with_name("emulator.h")
-# Fortified longjmp refuses to change stacks.
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+# With a shadow stack, longjmp cannot change stacks.
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none"]
 
 
 def _build(folder):

@@ -4,7 +4,6 @@
 // operations, so a missing barrier shows as a wrong result, and a barrier that some thread never
 // reaches as a deadlock, which `emulate` reports.
 #pragma once
-#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -23,24 +22,40 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int MAX_THREADS = 256, STACK_BYTES = 1 << 16;
+// Stacks a power of two apart would all compete for the same few cache lines.
+constexpr int MAX_THREADS = 256, STACK_BYTES = (1 << 16) + 9 * 64;
 
 struct Barrier {
   int arrived, generation;
 };
 
-static jmp_buf scheduler, fibers[MAX_THREADS];
+// The compiler's own setjmp, which is several times quicker than the C library's.
+using Place = void* [5];
+static Place launcher, fibers[MAX_THREADS];
 static std::function<void()> kernel;
 static bool finished[MAX_THREADS], progressed;
 static int running;
 static Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
 static unsigned long long offers[MAX_THREADS / 32][2][32];
 
+static __attribute__((noinline)) void jump(Place to) { __builtin_longjmp(to, 1); }
+
+// Goes on with the next thread, or with the launcher after a round in which none got further.
 static __attribute__((noinline)) void yield() {
-  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+  if (__builtin_setjmp(fibers[threadIdx.x])) return;
+  do {
+    if (++threadIdx.x < blockDim.x) continue;
+    if (!progressed) jump(launcher);
+    progressed = false;
+    threadIdx.x = 0;
+  } while (finished[threadIdx.x]);
+  jump(fibers[threadIdx.x]);
 }
 
-static void wait_at(Barrier& barrier, const int& expected) {
+// After a jump every return is mispredicted, so the calls that lead to `yield` are inlined.
+#define FLAT static inline __attribute__((always_inline))
+
+FLAT void wait_at(Barrier& barrier, const int& expected) {
   const int generation = barrier.generation;
   ++barrier.arrived;
   progressed = true;
@@ -50,7 +65,7 @@ static void wait_at(Barrier& barrier, const int& expected) {
 
 // Every lane offers a value, and may then read those of all.
 template <class Item>
-static const unsigned long long* exchange(Item value) {
+FLAT const unsigned long long* exchange(Item value) {
   Barrier& barrier = warp_barriers[threadIdx.x / 32];
   unsigned long long* slots = offers[threadIdx.x / 32][barrier.generation & 1];
   slots[threadIdx.x % 32] = 0;
@@ -60,19 +75,20 @@ static const unsigned long long* exchange(Item value) {
 }
 
 static void fiber_main() {
+  if (!__builtin_setjmp(fibers[threadIdx.x])) jump(launcher);
   for (;;) {
-    yield();
     kernel();
     finished[threadIdx.x] = progressed = true;
     --running;
+    yield();
   }
 }
 
 static __attribute__((noinline)) void resume(unsigned thread, ucontext_t* start) {
   threadIdx.x = thread;
-  if (_setjmp(scheduler)) return;
+  if (__builtin_setjmp(launcher)) return;
   if (start) setcontext(start);
-  _longjmp(fibers[thread], 1);
+  jump(fibers[thread]);
 }
 
 static void start_fibers() {
@@ -97,12 +113,9 @@ static bool run_grid(unsigned blocks, int threads) {
     memset(finished, 0, sizeof finished);
     memset(warp_barriers, 0, sizeof warp_barriers);
     block_barrier = {};
-    for (running = threads; running > 0;) {
-      progressed = false;
-      for (int thread = 0; thread < threads; ++thread)
-        if (!finished[thread]) resume(thread, nullptr);
-      if (!progressed) return false;
-    }
+    running = threads;
+    resume(0, nullptr);
+    if (running) return false;
   }
   return started = true;
 }
@@ -158,18 +171,18 @@ static unsigned __match_any_sync(unsigned, unsigned value) {
 }
 
 template <class Item>
-static Item __shfl_sync(unsigned, Item value, int lane) {
+FLAT Item __shfl_sync(unsigned, Item value, int lane) {
   memcpy(&value, emulator::exchange(value) + lane % 32, sizeof value);
   return value;
 }
 
 template <class Item>
-static Item __shfl_xor_sync(unsigned all, Item value, int distance) {
+FLAT Item __shfl_xor_sync(unsigned all, Item value, int distance) {
   return __shfl_sync(all, value, (threadIdx.x % 32) ^ distance);
 }
 
 template <class Item>
-static Item __shfl_up_sync(unsigned all, Item value, int distance) {
+FLAT Item __shfl_up_sync(unsigned all, Item value, int distance) {
   const int lane = threadIdx.x % 32;
   return __shfl_sync(all, value, lane < distance ? lane : lane - distance);
 }
