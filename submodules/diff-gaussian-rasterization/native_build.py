@@ -8,6 +8,9 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from runpy import run_path
 from typing import Any
@@ -35,10 +38,18 @@ class BuildLibrary(build_ext):  # type: ignore[misc]
         msvc = self.compiler.compiler_type == "msvc"
         extension.extra_compile_args[:0] = MSVC_FLAGS if msvc else UNIX_FLAGS
         extension.extra_link_args[:0] = [] if msvc else ["-pthread"]
+        if not msvc:  # which sets itself up in its first call, without a lock
+            self.compiler.compile = partial(_side_by_side, self.compiler.compile)
         super().build_extension(extension)
 
     def get_export_symbols(self, extension: Extension) -> list[str]:
         return []  # there is no PyInit function for Windows to export
+
+
+def _side_by_side(compile: Callable[..., list[str]], sources: list[str], **how: Any) -> list[str]:
+    """Compile each source on a core of its own; setuptools would take them one by one."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: compile([source], **how)[0], sources))
 
 
 def setup_arguments(folder: str) -> dict[str, Any]:
