@@ -15,7 +15,8 @@ demo: .venv/installed
 install: .venv/installed-capture
 
 test: .venv/installed-test,lint tests/node_modules
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--dist worksteal $(PYTEST_FLAGS)
 
 lint: .venv/installed-test,lint
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -57,6 +58,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and of the suite
 
 
 @pytest.fixture(scope="session")
