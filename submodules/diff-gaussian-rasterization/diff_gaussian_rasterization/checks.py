@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
 
 import torch
@@ -26,7 +27,8 @@ _SHAPES = {
     "features": ("C",),
     "absolute": (2,),
 }
-_SETTINGS = {"bg": (3,), "viewmatrix": (4, 4), "projmatrix": (4, 4), "campos": (3,)}
+# The kinds of the latest inputs that passed as they were. A loop's calls are all of a few kinds.
+_passed: list[object] = []
 
 
 def checked_inputs(
@@ -36,7 +38,21 @@ def checked_inputs(
 
     Raises ValueError, in which `names` stand for the fields that the caller knows by others.
     """
+    kinds = [
+        (x.shape, x.dtype, x.device, x.is_contiguous()) if isinstance(x, Tensor) else type(x)
+        for x in inputs
+    ]
+    if (kind := (kinds, sh_degree, dtype)) in _passed:
+        return inputs
+    ready = _converted(inputs, sh_degree, dtype, names)
+    if all(map(operator.is_, ready, inputs)):
+        _passed[:] = kind, *_passed[:7]
+    return ready
 
+
+def _converted(
+    inputs: RasterInputs, sh_degree: int, dtype: torch.dtype, names: Mapping[str, str]
+) -> RasterInputs:
     def name(field: str) -> str:
         return names.get(field, field)
 
@@ -77,30 +93,46 @@ def checked_settings(
     settings: GaussianRasterizationSettings, like: Tensor
 ) -> GaussianRasterizationSettings:
     """Python numbers, and contiguous tensors of the dtype and on the device of `like`."""
-    values = settings._asdict()
-    for name, shape in _SETTINGS.items():
-        values[name] = checked_setting(name, values[name], shape, like)
-    for name in ("image_height", "image_width"):
-        values[name] = int(values[name])
-        if not 0 < values[name] <= MAX_IMAGE_SIDE:
-            raise ValueError(f"{name} must be from 1 to {MAX_IMAGE_SIDE}, not {values[name]}")
-    for name in ("tanfovx", "tanfovy", "near"):
-        values[name] = float(values[name])
-        if not 0 < values[name] < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {values[name]}")
-    values.update(sh_degree=int(settings.sh_degree), scale_modifier=float(settings.scale_modifier))
-    return GaussianRasterizationSettings(**values)
+    return GaussianRasterizationSettings(
+        _checked_side("image_height", settings.image_height),
+        _checked_side("image_width", settings.image_width),
+        _checked_positive("tanfovx", settings.tanfovx),
+        _checked_positive("tanfovy", settings.tanfovy),
+        checked_setting("bg", settings.bg, (3,), like),
+        float(settings.scale_modifier),
+        checked_setting("viewmatrix", settings.viewmatrix, (4, 4), like),
+        checked_setting("projmatrix", settings.projmatrix, (4, 4), like),
+        int(settings.sh_degree),
+        checked_setting("campos", settings.campos, (3,), like),
+        settings.prefiltered,
+        settings.debug,
+        settings.antialiasing,
+        _checked_positive("near", settings.near),
+        *settings[14:],
+    )
+
+
+def _checked_side(name: str, pixels: int) -> int:
+    if not 0 < (pixels := int(pixels)) <= MAX_IMAGE_SIDE:
+        raise ValueError(f"{name} must be from 1 to {MAX_IMAGE_SIDE}, not {pixels}")
+    return pixels
+
+
+def _checked_positive(name: str, number: float) -> float:
+    if not 0 < (number := float(number)) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {number}")
+    return number
 
 
 def checked_setting(name: str, tensor: object, shape: tuple[int, ...], like: Tensor) -> Tensor:
     """Any tensor of as many values will do, as in the original."""
-    if not isinstance(tensor, Tensor) or tensor.numel() != math.prod(shape):
-        raise ValueError(f"{name} must be a tensor of shape {list(shape)}, not {_kind(tensor)}")
-    if tensor.shape != shape:
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        if not isinstance(tensor, Tensor) or tensor.numel() != math.prod(shape):
+            raise ValueError(f"{name} must be a tensor of shape {list(shape)}, not {_kind(tensor)}")
         tensor = tensor.reshape(shape)
     if tensor.dtype != like.dtype or tensor.device != like.device:
         tensor = tensor.to(like)
-    return tensor.contiguous()
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def checked_rows(

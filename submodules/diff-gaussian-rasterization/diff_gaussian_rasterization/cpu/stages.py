@@ -13,7 +13,7 @@ import torch
 
 from ..errors import BackendError
 from ..machine import usable_cores
-from ..native.structs import STRUCTS, Struct
+from ..native.structs import DTYPES, STRUCTS, Struct
 from .library import SIMD_LANES, available_simd, load_library
 
 _OUT_OF_MEMORY, _TOO_MANY_OVERLAPS = 1, 2  # `Outcome` in interface.cpp
@@ -75,6 +75,13 @@ class CpuStages:
 
     def project_inputs_backward(self, inputs: Struct) -> None:
         self.run("project_inputs_backward", inputs)
+
+    def move_frame(self, source: Struct, target: Struct) -> None:
+        plane, status = 4 * source.max_width * source.max_height, DTYPES["Status"].itemsize
+        for name, size in (("color", 3 * plane), ("inverse_depth", plane), ("alpha", plane)):
+            ctypes.memmove(getattr(target.images, name), getattr(source.images, name), size)
+        ctypes.memmove(target.status, source.status, status)
+        ctypes.memset(source.status, 0, status)
 
     def find_neighbours(self, job: Struct) -> None:
         self.run("find_neighbours", job)

@@ -71,6 +71,10 @@ class CudaStages:
     def project_inputs_backward(self, inputs: Struct) -> None:
         self._each("project_inputs_backward", inputs.out.count, inputs, CONSTANTS["INPUTS_BLOCK"])
 
+    def move_frame(self, source: Struct, target: Struct) -> None:
+        blocks = divide_up(source.max_width * source.max_height, BLOCK)
+        self._launcher.launch("move_frame", blocks, BLOCK, source, target)
+
     def find_neighbours(self, job: Struct) -> None:
         self._each("find_neighbours", job.count, job)
 

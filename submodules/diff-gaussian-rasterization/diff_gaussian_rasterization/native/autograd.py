@@ -18,10 +18,12 @@ from ..calls import (
     RasterOutputs,
 )
 from .stages import Stages
-from .structs import CONSTANTS, STRUCTS, Struct, copy_of, struct
+from .structs import CONSTANTS, addresses, copy_of, struct
 from .workspace import Workspace, borrow
 
-_PROJECTED = len(STRUCTS["Inputs"]._fields_)  # the first of `RasterInputs`, in their order
+# The inputs before these two are the fields of the struct `Inputs`, in their order.
+_FEATURES, _ABSOLUTE = map(RasterInputs._fields.index, ("features", "absolute"))
+_NO_CHANNELS = struct("Channels")
 
 
 def rasterize(
@@ -41,11 +43,9 @@ def rasterize(
     if inputs.features is not None:
         count = inputs.features.shape[1]
         inputs = inputs._replace(features=_in_aligned_quads(inputs.features))
-    tensors = (*inputs, settings.viewmatrix, settings.projmatrix, settings.campos)
-    for_backward = learning and any(x is not None and x.requires_grad for x in tensors)
-    return RasterOutputs(
-        *_Rasterize.apply(stages, settings, options, count, for_backward, *tensors)
-    )
+    call = (stages, inputs, settings, options, count, learning)
+    camera = (settings.viewmatrix, settings.projmatrix, settings.campos)
+    return RasterOutputs._make(_Rasterize.apply(*inputs, *camera, call))
 
 
 def find_radii(
@@ -55,38 +55,33 @@ def find_radii(
     options: RasterOptions,
 ) -> Tensor:
     holder = torch.empty(0)  # keeps the workspace until this returns
-    return _project(borrow(stages, holder), inputs, settings, options, False)[2]
+    return _project(borrow(stages, holder), inputs, settings, options, False)
 
 
 class _Rasterize(torch.autograd.Function):
+    """Takes the inputs and the camera's three tensors for autograd to see, and then the call."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        stages: Stages,
-        settings: GaussianRasterizationSettings,
-        options: RasterOptions,
-        count: int,
-        for_backward: bool,
-        *tensors: Any,
-    ) -> tuple[Tensor | None, ...]:
-        inputs = RasterInputs(*tensors[:-3])
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        stages, inputs, settings, options, count, learning = arguments[-1]
+        for_backward = learning and True in ctx.needs_input_grad
         is_pulled = for_backward and inputs.absolute is not None
         asks_more = options.median or options.counting or options.max_alpha != MAX_ALPHA
         is_general = inputs.features is not None or is_pulled or asks_more
-        workspace = borrow(stages, ctx)
+        workspace = ctx.workspace = borrow(stages, ctx)
         # The general blend needs no notes for its backward pass.
-        job, frame, radii = _project(
-            workspace, inputs, settings, options, for_backward and not is_general
-        )
+        radii = _project(workspace, inputs, settings, options, for_backward and not is_general)
 
         features = median = counts = None
+        channels = _NO_CHANNELS
         if is_general:
-            size, counting = (job.height, job.width), options.counting or Counting()
+            size = (settings.image_height, settings.image_width)
+            counting = options.counting or Counting()
             features = None if inputs.features is None else inputs.features.new_empty(count, *size)
             median = radii.new_full(size, -1) if options.median else None
             counts = torch.zeros_like(radii) if options.counting else None
             steering = count if options.steering is None else min(options.steering, count)
-            frame.channels = struct(
+            channels = struct(
                 "Channels",
                 general=True,
                 features=inputs.features,
@@ -99,51 +94,53 @@ class _Rasterize(torch.autograd.Function):
                 counted_before=counting.before,
                 counted_after=counting.after,
             )
-        color, depth, alpha = workspace.draw(frame)
+        workspace.frame.channels = channels
+        color, depth, alpha = workspace.draw(keep=for_backward)
 
-        ctx.workspace, ctx.job, ctx.frame = workspace, job, frame
-        kept = features.clone() if features is not None and frame.channels.steering else None
+        kept = features.clone() if features is not None and channels.steering else None
         ctx.save_for_backward(*inputs, kept)
         ctx.set_materialize_grads(False)
         return color, radii, depth, alpha, features, median, counts
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        workspace, job, (*inputs, kept) = ctx.workspace, ctx.job, ctx.saved_tensors
-        wanted, means = ctx.needs_input_grad[5:], inputs[0]
-        color, _, depth, alpha, features = (
-            x if x is None else x.contiguous() for x in upstream[:5]
-        )
-        if color is None:
-            color = means.new_zeros(3, job.height, job.width)
-        of_features, of_absolute = (
-            torch.zeros_like(inputs[i]) if wanted[i] else None for i in (_PROJECTED, _PROJECTED + 1)
-        )
-        with workspace.sums(ctx.frame) as sums:
-            frame = copy_of(ctx.frame)
-            job.out.gradients = frame.splats.gradients = sums
-            frame.gradients = struct("Images", color=color, inverse_depth=depth, alpha=alpha)
-            if (channels := frame.channels).general:
-                channels.features, channels.image = _address(inputs[_PROJECTED]), _address(kept)
-                channels.image_gradient, channels.absolute = map(_address, (features, of_absolute))
-                channels.feature_gradients = _address(of_features)
-                if features is None:
-                    channels.count = channels.steering = 0
-            workspace.lists.blend_backward(frame)
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        # Only create_graph leaves gradients enabled, and so has a use for the slower wrapper.
+        backward = once_differentiable(_backward) if torch.is_grad_enabled() else _backward
+        return backward(ctx, *upstream)
 
-            gradients = [
-                torch.empty_like(values) if is_wanted else None
-                for values, is_wanted in zip(inputs[:_PROJECTED], wanted)
-            ]
-            shares = None
-            if any(wanted[-3:]):
-                shares = means.new_zeros(CONSTANTS["CAMERA_GRADIENTS"], len(means))
-            job.values, job.gradients = _inputs_struct(inputs), _inputs_struct(gradients)
-            job.camera_gradients = _address(shares)
-            workspace.stages.project_inputs_backward(job)
-        of_camera = (None,) * 3 if shares is None else _camera_gradients(shares.sum(1))
-        return (*(None,) * 5, *gradients, of_features, of_absolute, *of_camera)
+
+def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    workspace, (*inputs, kept), wanted = ctx.workspace, ctx.saved_tensors, ctx.needs_input_grad
+    job, means = workspace.job, inputs[0]
+    color, _, depth, alpha, features = [x if x is None else x.contiguous() for x in upstream[:5]]
+    if color is None:
+        color = means.new_zeros(3, job.height, job.width)
+    of_features = torch.zeros_like(inputs[_FEATURES]) if wanted[_FEATURES] else None
+    of_absolute = torch.zeros_like(inputs[_ABSOLUTE]) if wanted[_ABSOLUTE] else None
+
+    sums = workspace.take_sums()
+    frame = copy_of(workspace.frame)
+    job.out.gradients = frame.splats.gradients = sums.data_ptr()
+    frame.gradients = addresses("Images", (color, depth, alpha))
+    if (channels := frame.channels).general:
+        channels.features, channels.image = _address(inputs[_FEATURES]), _address(kept)
+        channels.image_gradient, channels.absolute = map(_address, (features, of_absolute))
+        channels.feature_gradients = _address(of_features)
+        if features is None:
+            channels.count = channels.steering = 0
+    workspace.lists.blend_backward(frame)
+
+    del inputs[_FEATURES:]
+    gradients = [torch.empty_like(x) if is_wanted else None for x, is_wanted in zip(inputs, wanted)]
+    shares = None
+    if True in wanted[_ABSOLUTE + 1 :]:
+        shares = means.new_zeros(CONSTANTS["CAMERA_GRADIENTS"], len(means))
+    job.values, job.gradients = addresses("Inputs", inputs), addresses("Inputs", gradients)
+    job.camera_gradients = _address(shares)
+    workspace.stages.project_inputs_backward(job)
+    workspace.return_sums(sums)
+    of_camera = (None,) * 3 if shares is None else _camera_gradients(shares.sum(1))
+    return (*gradients, of_features, of_absolute, *of_camera, None)
 
 
 def _project(
@@ -152,39 +149,32 @@ def _project(
     settings: GaussianRasterizationSettings,
     options: RasterOptions,
     noting: bool,
-) -> tuple[Struct, Struct, Tensor]:
-    """Returns the `InputsJob`, the `FrameJob` of its splats, and the radii."""
-    count = inputs.means3D.shape[0]
-    frame = workspace.frame(count, settings.image_width, settings.image_height, noting)
-    radii = inputs.means3D.new_empty(count, dtype=torch.int32)
-    job = struct(
-        "InputsJob",
-        values=_inputs_struct(inputs),
-        out=frame.splats,
-        radii=radii,
-        shot=workspace.shot,
-        view_matrix=settings.viewmatrix,
-        projection_matrix=settings.projmatrix,
-        camera_position=settings.campos,
-        background=settings.bg,
-        tan_half_fov=(settings.tanfovx, settings.tanfovy),
-        near_plane=settings.near,
-        width=settings.image_width,
-        height=settings.image_height,
-        shs_coefficients=0 if inputs.shs is None else inputs.shs.shape[1],
-        sh_degree=settings.sh_degree,
-        antialiasing=bool(settings.antialiasing),
-        scale_modifier=settings.scale_modifier,
-        rules=options.rules,
-        linear_depth=options.linear_depth,
-    )
+) -> Tensor:
+    """Fill in the workspace's job, run it, and return the radii."""
+    job, count = workspace.job, inputs.means3D.shape[0]
+    workspace.prepare(count, settings.image_width, settings.image_height, noting)
+    radii = torch.empty(count, dtype=torch.int32, device=workspace.stages.device)
+    job.values = addresses("Inputs", inputs[:_FEATURES])
+    job.radii = radii.data_ptr()
+    job.view_matrix = settings.viewmatrix.data_ptr()
+    job.projection_matrix = settings.projmatrix.data_ptr()
+    job.camera_position = settings.campos.data_ptr()
+    job.background = settings.bg.data_ptr()
+    job.tan_half_fov = (settings.tanfovx, settings.tanfovy)
+    job.near_plane = settings.near
+    job.shs_coefficients = 0 if inputs.shs is None else inputs.shs.shape[1]
+    job.sh_degree = settings.sh_degree
+    job.antialiasing = bool(settings.antialiasing)
+    job.scale_modifier = settings.scale_modifier
+    job.rules = options.rules
+    job.linear_depth = options.linear_depth
     workspace.stages.project_inputs(job)
-    return job, frame, radii
+    return radii
 
 
 def _moves_shapes(ctx: Any) -> bool:
     """Whether anything but colours and features wants a gradient."""
-    wanted = dict(zip((*RasterInputs._fields, "view", "projection"), ctx.needs_input_grad[5:]))
+    wanted = dict(zip((*RasterInputs._fields, "view", "projection"), ctx.needs_input_grad))
     return any(wanted[name] for name in wanted.keys() - {"dc", "shs", "colors", "features"})
 
 
@@ -205,7 +195,3 @@ def _in_aligned_quads(features: Tensor) -> Tensor:
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def _inputs_struct(tensors: Any) -> Struct:
-    return STRUCTS["Inputs"](*[0 if x is None else x.data_ptr() for x in tensors[:_PROJECTED]])

@@ -64,6 +64,9 @@ class Stages(Protocol):
     def project_inputs_backward(self, inputs: Struct) -> None:
         """`InputsJob`: write every Gaussian's gradients. Clears the splat gradients."""
 
+    def move_frame(self, source: Struct, target: Struct) -> None:
+        """Two `FrameJob`s: copy the images and the status, and zero the source's status."""
+
     def find_neighbours(self, job: Struct) -> None:
         """`NeighboursJob`: write each point's mean squared distance to its nearest three."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,11 @@ def struct(name: str, **fields: Any) -> Struct:
             if value is not None
         }
     )
+
+
+def addresses(name: str, tensors: Iterable[Tensor | None]) -> Struct:
+    """A struct of nothing but pointers, given in their order."""
+    return STRUCTS[name](*[0 if x is None else x.data_ptr() for x in tensors])
 
 
 def copy_of(original: Struct) -> Struct:

@@ -7,8 +7,6 @@ hands its workspace on, and the next one, finding the same addresses, replays a 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from weakref import finalize
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor
 from ..backends import raw_stream
 from .jobs import Recording, SplatBuffers
 from .stages import Stages
-from .structs import DTYPES, STRUCTS, Struct, allocate, copy_of, struct
+from .structs import DTYPES, STRUCTS, Struct, addresses, allocate, copy_of, struct
 
 # A training loop still holds one step's graph while it renders the next.
 _MOST_IDLE = 2
@@ -49,14 +47,17 @@ class _Report:
 
 
 class Workspace:
+    """Its `job` and `frame` last from call to call, and each call sets the fields that vary."""
+
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
         self.lists = stages.tile_lists()
         self.lists.fit(_needs[stages])
-        self.shot = allocate("Shot", 1, stages.device)
+        self._shot = allocate("Shot", 1, stages.device)
+        self.job = struct("InputsJob", shot=self._shot)
         # Binning writes its report itself. The blend's atomics need a status on the device.
         self._binned, self._blended = _Report(stages.device), _Report(stages.device)
-        self._status = allocate("Status", 1, stages.device)[0]
+        self._status = allocate("Status", 1, stages.device, zero=True)
         self._splats = SplatBuffers(0, stages.device, gradients=False)
         self._sums: Tensor | None = None
         self._images: list[Tensor] = []
@@ -64,14 +65,15 @@ class Workspace:
         self._recording = Recording(stages)
         self._last_key = b""
 
-    def frame(self, count: int, width: int, height: int, for_backward: bool) -> Struct:
-        """A new `FrameJob`, whose splats and images belong to the workspace."""
-        if (shape := (count, width, height, for_backward)) != self._shape:
+    def prepare(self, count: int, width: int, height: int, noting: bool) -> None:
+        """Size `job` and `frame`, whose splats and images belong to the workspace."""
+        if (shape := (count, width, height, noting)) != self._shape:
             self._shape = None  # in case the allocation fails
-            self._frame, self._shape = self._allocate(*shape), shape
-        return copy_of(self._frame)
+            self._allocate(*shape)
+            self._shape = shape
+        self.job.out = self.frame.splats
 
-    def _allocate(self, count: int, width: int, height: int, for_backward: bool) -> Struct:
+    def _allocate(self, count: int, width: int, height: int, noting: bool) -> None:
         device = self.stages.device
         if not count <= self._splats.capacity <= 2 * count:
             self._splats, self._sums = SplatBuffers(count, device, gradients=False), None
@@ -81,64 +83,64 @@ class Workspace:
                 torch.empty(planes, height, width, dtype=torch.float32, device=device)
                 for planes in (3, 1, 1)
             ]
-        color, depth, alpha = self._images
-        return struct(
+        self.job.width, self.job.height = width, height
+        self.frame = struct(
             "FrameJob",
             splats=self._splats.struct(count),
-            images=struct("Images", color=color, inverse_depth=depth, alpha=alpha),
-            shot=self.shot,
+            images=addresses("Images", self._images),
+            shot=self._shot,
             status=self._status,
             max_width=width,
             max_height=height,
-            for_backward=for_backward,
+            for_backward=noting,
         )
+        self._binning, self._kept = copy_of(self.frame), copy_of(self.frame)
+        self._binning.status = self._binned.bytes.data_ptr()
+        self._kept.status = self._blended.bytes.data_ptr()
 
-    def draw(self, frame: Struct) -> Sequence[Tensor]:
-        """Bin and blend, but wait only for the former.
+    def draw(self, keep: bool) -> list[Tensor]:
+        """Bin and blend into new images, but wait only for the binning.
 
-        Returns copies, since the original lets callers change images in place.
+        With `keep`, the backward pass gets copies, since callers may change images in place.
         """
-        lists, status, binning = self.lists, self._status, copy_of(self._frame)
-        binning.status = self._binned.bytes.data_ptr()
-
-        def run() -> None:
-            status.zero_()
-            lists.bin(binning)
-
+        lists, frame, binning, binned = self.lists, self.frame, self._binning, self._binned
         while True:
-            self._binned.status.pairs_needed = self._binned.status.overflowed = 0
+            binned.status.pairs_needed = binned.status.overflowed = 0
             key = bytes(binning) + lists.prepare(binning)
-            # Recording costs more than it saves, unless frames repeat.
-            (self._recording.of(run, key) if key == self._last_key else run)()
-            self._last_key = key
-            self._binned.expect()
+            if key == self._last_key:  # recording costs more than it saves, unless frames repeat
+                self._recording.of(lambda: lists.bin(binning), key)()
+            else:
+                lists.bin(binning)
+                self._last_key = key
+            binned.expect()
             try:
+                images = list(map(torch.empty_like, self._images))
+                frame.images = addresses("Images", images)
                 lists.blend(frame)
-                images = torch._foreach_mul(
-                    self._images, 1
-                )  # one launch, since the host bounds a call
-                if frame.for_backward:
-                    self._blended.bytes.copy_(status, non_blocking=True)
+                if keep:
+                    self.stages.move_frame(frame, self._kept)
                     self._blended.expect()
             finally:
-                self._binned.wait()  # the report's memory must outlive the kernel that writes it
-            if self._has_fitted(self._binned.status):
+                frame.images = self._kept.images
+                binned.wait()  # the report's memory must outlive the kernel that writes it
+            if self._has_fitted(binned.status):
                 return images
 
-    @contextmanager
-    def sums(self, frame: Struct) -> Iterator[int]:
-        """The address of zeroed `SplatGradient`s for the frame, which the caller leaves zeroed."""
+    def take_sums(self) -> Tensor:
+        """Zeroed `SplatGradient`s for the frame. An interrupted pass hands on no leftovers."""
         # Notes that overflowed spoil no image, so they are made good only now.
-        while frame.for_backward:
+        while self.frame.for_backward:
             self._blended.wait()
             if self._has_fitted(self._blended.status):
                 break
-            self.draw(frame)
-        sums, self._sums = self._sums, None  # an interrupted pass hands on no leftovers
+            self.draw(keep=True)
+        sums, self._sums = self._sums, None
         if sums is None:
             sums = allocate("SplatGradient", self._splats.capacity, self.stages.device, zero=True)
-        yield sums.data_ptr()
-        self._sums = sums
+        return sums
+
+    def return_sums(self, zeroed: Tensor) -> None:
+        self._sums = zeroed
 
     def _has_fitted(self, status: Struct) -> bool:
         self.lists.fit(status)
