@@ -65,20 +65,24 @@ class Appearances:
         self._stops = stops[order]
         self._length = length_of(views)
         self._poses = pose_keys(self._views, self._length)
+        self._latest: tuple[View | None, list[float]] = None, []
 
     def shown(self, view: View, frame: Frame) -> Tensor:
         """Return the frame in the view's appearance. If the photo has alpha, so must the frame."""
+        latest, values = self._latest
+        if latest is not view:  # fitting a pose shows one view again and again
+            self._latest = view, (values := self.values_of(view))
         alpha = frame.alpha if view.has_alpha else None
-        return apply_appearance(frame.color, self.values_of(view), alpha)
+        return apply_appearance(frame.color, values, alpha)
 
     def values_of(self, view: View) -> list[float]:
         """Return a training view's terms, or the prediction for any other."""
         if view.name in self._indices:
             values = self._rows[self._indices[view.name]].copy()
         else:
-            stops = np.nan_to_num(exif_stops([view])[0] - self._usual_stops)
+            stops = np.nan_to_num(exif_stops([view]) - self._usual_stops)
             view, values = self._held_out.get(view.name, view), np.zeros(TERMS)
-            values[OF_PHOTO] = (self._clues(view, stops) * self._factors).sum(axis=1)
+            values[OF_PHOTO] = (self._clues([view], stops)[0] * self._factors).sum(axis=1)
             values[OF_PHOTO] = values.clip(self._rows.min(axis=0), self._rows.max(axis=0))[OF_PHOTO]
             alike = (row for row, other in enumerate(self._views) if _is_same_lens(view, other))
             if (row := next(alike, None)) is not None:
@@ -90,32 +94,36 @@ class Appearances:
     def _relative_stops(self) -> np.ndarray:
         return np.nan_to_num(self._stops - self._usual_stops)
 
-    def _clues(self, view: View, stops: float) -> np.ndarray:
-        """Return [13, 6]: what other views and EXIF suggest for each term. The view is left out."""
-        own, count = self._indices.get(view.name), len(self._views)
-        place = bisect_left(self._places, _place(view))
-        after = place + (own is not None)
-        neighbours = [
-            [i for i in (place - 1 - apart, after + apart) if 0 <= i < count] for apart in (0, 1)
-        ]
-        distances = np.square(self._poses - pose_keys([view], self._length)).sum(axis=1)
-        near = [i for i in np.argsort(distances, kind="stable")[: _NEAREST + 1] if i != own]
-        weights = [*(np.ones(len(each)) for each in neighbours), 1 / (distances[near] + 1e-9)]
-        clues = np.zeros((OF_PHOTO.stop, 6))
-        for column, (rows, shares) in enumerate(zip([*neighbours, near], weights, strict=True)):
-            if rows:
-                clues[:, column] = shares @ self._rows[rows, OF_PHOTO] / shares.sum()
-                # What EXIF says of the step from those views to this one.
-                clues[0, 3 + column] = stops - shares @ self._relative_stops[rows] / shares.sum()
-        clues[0, 4] = stops
+    def _clues(self, views: Sequence[View], stops: np.ndarray) -> np.ndarray:
+        """Return [V, 13, 6]: what EXIF and the training views but itself suggest for each view."""
+        own = np.array([self._indices.get(view.name, -1) for view in views])[:, None]
+        place = np.array([bisect_left(self._places, _place(view)) for view in views])[:, None]
+        groups = []
+        for apart in (0, 1):
+            rows = np.hstack([place - 1 - apart, place + (own >= 0) + apart])
+            groups.append((rows % len(self._views), (rows >= 0) & (rows < len(self._views))))
+        keys = pose_keys(views, self._length)
+        distances = (np.square(self._poses - key).sum(axis=1) for key in keys)
+        near = np.array([np.argsort(each, kind="stable")[: _NEAREST + 1] for each in distances])
+        squares = np.square(self._poses[near] - keys[:, None]).sum(axis=2)
+        groups.append((near, (near != own) / (squares + 1e-9)))
+
+        clues = np.zeros((len(views), OF_PHOTO.stop, 6))
+        for column, (rows, weights) in enumerate(groups):
+            shares = weights / weights.sum(axis=1, keepdims=True).clip(1e-300)
+            clues[..., column] = (shares[..., None] * self._rows[rows, OF_PHOTO]).sum(axis=1)
+            # What EXIF says of the step from those views to this one.
+            steps = stops[:, None] - self._relative_stops[rows]
+            clues[:, 0, 3 + column] = (shares * steps).sum(axis=1)
+        clues[:, 0, 4] = stops
         return clues
 
     @cached_property
     def _trials(self) -> tuple[np.ndarray, np.ndarray]:
         """Clues [T, 13, 6] and terms [T, 13] of training views, each predicted from the others."""
         rows = evenly_chosen(len(self._views), _TRIAL_VIEWS)
-        clues = [self._clues(self._views[row], self._relative_stops[row]) for row in rows]
-        return np.array(clues), self._rows[rows, OF_PHOTO]
+        clues = self._clues([self._views[row] for row in rows], self._relative_stops[rows])
+        return clues, self._rows[rows, OF_PHOTO]
 
     @cached_property
     def _factors(self) -> np.ndarray:

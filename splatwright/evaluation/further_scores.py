@@ -64,19 +64,12 @@ def further_scores(
 def recolored(image: Tensor, truth: Tensor, visible: Tensor | None) -> Tensor:
     """Return the image under the affine colour map that brings it closest to the photo."""
     image = image.clamp(0, 1)
-    given = [*image, torch.ones_like(image[0])]
-    weighted = given if visible is None else [plane * visible for plane in given]
-    sums = torch.stack(
-        [
-            torch.cat([(image * w).sum((1, 2)), w.sum()[None], (truth * w).sum((1, 2))])
-            for w in weighted
-        ]
-    )
+    planes = torch.cat([image, torch.ones_like(image[:1]), truth])
+    weighted = planes[:4] if visible is None else planes[:4] * visible
+    sums = torch.stack([(planes * plane).sum((1, 2)) for plane in weighted])
     matrix, products = np.hsplit(sums.cpu().double().numpy(), [4])
-    columns = image.new_tensor(np.linalg.lstsq(matrix, products, rcond=1e-6)[0])[..., None, None]
-    return (
-        columns[3]
-        .addcmul(columns[0], image[0])
-        .addcmul_(columns[1], image[1])
-        .addcmul_(columns[2], image[2])
-    )
+    solution = np.linalg.lstsq(matrix, products, rcond=1e-6)[0]
+    *columns, result = image.new_tensor(solution[..., None, None])
+    for column, plane in zip(columns, image, strict=True):
+        result = result.addcmul(column, plane)
+    return result

@@ -32,25 +32,40 @@ _TONE_SLOPE, _TONE_BEND = 3.5, 0.7
 
 def apply_appearance(image: Tensor, values: Sequence[float], alpha: Tensor | None = None) -> Tensor:
     """Return [3, H, W] under these factors of the terms. Where `alpha` is 0 it stays as it is."""
-    exponent = torch.zeros_like(image)
-    for value, term in zip(values, _terms(image)):
-        exponent = exponent.add(term, alpha=value)
+    # The host bounds scoring, so it sums the terms of the place into five products of two sides.
+    (_, height, width), factors = image.shape, np.asarray(values, float)
+    across, down = (_along_side(n, np.hypot(width, height)) for n in (width, height))
+    waves = np.r_[factors[EXPOSURE], factors[LOCAL_TONE]].reshape(3, 3) @ across[:3]
+    second, fourth = factors[VIGNETTING]
+    waves[0] += (second + fourth * across[3]) * across[3]
+    across = np.vstack([waves, second + 2 * fourth * across[3], np.full(width, fourth)])
+    line, bend = factors[TONE] * [1, _TONE_BEND]
+    flat = np.r_[factors[WHITE_BALANCE] @ _BALANCES - bend, 0, 0]
+    table = np.column_stack([across, np.vstack([down, down[3] ** 2]), flat])
+    columns, rows, channels = image.new_tensor(table).split([width, height, 1], dim=1)
+    tone = _tone(image)
+    exponent = (rows[:, :, None] * columns[:, None]).sum(0) + channels[:3, None]
+    exponent = exponent.add(tone, alpha=line).addcmul(tone, tone, value=bend)
     return image * (exponent if alpha is None else exponent * alpha).exp2()
 
 
-def _along_side(count: int, diagonal: float, like: Tensor) -> Tensor:
-    """Return [4, count]: three waves, and this side's part of r^2. One upload saves launches."""
+def _along_side(count: int, diagonal: float) -> np.ndarray:
+    """Return [4, count]: three waves, and this side's part of r^2."""
     place = (2 * np.arange(count) + 1) / count - 1  # the pixels' centres, from -1 to 1
     half = 2**0.5 * place * (1.5 - 0.5 * place * place)
     waves = [np.ones(count), half, 2**0.5 * (half * half - 1)]
-    return like.new_tensor(np.stack([*waves, (count * place / diagonal) ** 2]))
+    return np.stack([*waves, (count * place / diagonal) ** 2])
+
+
+def _tone(image: Tensor) -> Tensor:
+    return _TONE_SLOPE * (image.clamp(max=1) - 0.5)
 
 
 def _terms(image: Tensor) -> list[Tensor]:
     """Return the terms, in shapes that broadcast to the image's."""
     _, height, width = image.shape
-    tone = _TONE_SLOPE * (image.clamp(max=1) - 0.5)
-    across, down = (_along_side(n, np.hypot(width, height), image) for n in (width, height))
+    tone, diagonal = _tone(image), np.hypot(width, height)
+    across, down = (image.new_tensor(_along_side(n, diagonal)) for n in (width, height))
     flat, *local = (down[:3, None, :, None] * across[:3, None]).flatten(0, 1)
     squared = down[3, :, None] + across[3]
     balances = image.new_tensor(_BALANCES)[..., None, None]

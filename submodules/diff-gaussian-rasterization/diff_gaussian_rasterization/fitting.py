@@ -77,5 +77,5 @@ def sums_of(derivatives: Tensor, image: Tensor, truth: Tensor, mask: Tensor | No
     if mask is not None:
         weights = weights * mask[inner]
     rows = torch.cat([derivatives, residuals[None]])
-    products = torch.stack([(rows * (row * weights)).sum((1, 2, 3)) for row in rows])
-    return products[tuple(torch.tril_indices(len(rows), len(rows), device=rows.device))]
+    pairs = enumerate(rows * weights, start=1)
+    return torch.cat([(rows[:count] * weighted).sum((1, 2, 3)) for count, weighted in pairs])
