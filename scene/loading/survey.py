@@ -99,6 +99,8 @@ def _better_convention(views: Sequence[View], points: np.ndarray) -> str | None:
     inverted = (replace(v, rotation=v.rotation.T, position=-v.position @ v.rotation) for v in views)
     turned = (replace(v, rotation=v.rotation * [1, -1, -1]) for v in views)
     usual = np.median([len(_depths(view, few)) for view in views])
+    if 10 * usual >= len(few):
+        return None
     for name, changed in (("inverted", inverted), ("turned to face the other way", turned)):
         seen = np.array([len(_depths(view, few)) for view in changed])
         if np.median(seen) > 10 * usual and np.mean(seen > 0) > 0.9:
@@ -114,7 +116,7 @@ def _depths(view: View, points: np.ndarray) -> np.ndarray:
 def depths_in(view: View, points: np.ndarray) -> np.ndarray:
     """Each point's depth in the view, or NaN outside its frame."""
     lens = view.pinhole_lens
-    x, y, z = ((points - view.position) @ view.rotation).T
+    x, y, z = view.rotation.T @ np.subtract(points.T, view.position[:, None], order="C")
     u, v = project(lens, x, y, z)
     return np.where(
         (z > 0) & (u >= 0) & (u <= lens.width) & (v >= 0) & (v <= lens.height), z, np.nan

@@ -6,7 +6,9 @@ and fogs the whole view. Whoever walked from the one to the other had a clear vi
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,11 +59,10 @@ class FreeSpace:
 
         self._positions = tensor([station.position for station in stations])
         self._poses = tensor([station.world_to_camera for station in stations]).transpose(0, 1)
-        self._slopes = _MARGIN / 2 * tensor([(s.width / s.fx, s.height / s.fy) for s in stations]).T
-        x, y, z = self._in_stations(tensor(points[:: len(points) // _MOST_POINTS + 1]))
-        depths = z.where(self._in_frustum(x, y, z) & (z > self._setback), torch.inf)
-        nearest = depths.kthvalue(min(_STRAY_POINTS + 1, len(depths)), dim=0).values
-        self._depths = (_FREE_SHARE * nearest).clamp(max=_FREE_DEPTH * distance)
+        self._slopes = tensor(list(map(_slopes, stations))).T
+        cloud = np.array(points[:: len(points) // _MOST_POINTS + 1].T, np.float32, order="C")
+        nearest = map(partial(self._nearest, cloud, _FREE_DEPTH / _FREE_SHARE * distance), stations)
+        self._depths = _FREE_SHARE * tensor(list(nearest))
         corners = (self._depths * self._slopes + self._stride).square().sum(0) + self._depths**2
         self._reach = float(corners.max().sqrt())
         self._distances: _DistanceGrid | None = None  # made on the Gaussians' device
@@ -80,19 +81,28 @@ class FreeSpace:
         is_inside, clearances = [], []
         for piece in positions[rows].split(_PAIRS_AT_ONCE // len(self._positions)):
             x, y, z = self._in_stations(piece)
-            is_framed = self._in_frustum(x, y, z) & (z > -self._setback)
+            is_framed = self._in_frustum(x, y, z, self._slopes) & (z > -self._setback)
             is_inside.append((is_framed & (z < self._depths)).any(1))
             is_ahead = z > -self._stride
             clearances.append((x * x + y * y + z * z).where(is_ahead, torch.inf).amin(1).sqrt())
         return rows, torch.cat(is_inside), _LARGEST_SCALE * torch.cat(clearances)
 
+    def _nearest(self, cloud: np.ndarray, limit: float, station: PinholeView) -> float:
+        """Return the depth, up to `limit`, of the nearest surface in a station's frustum."""
+        turn, shift = np.hsplit(station.world_to_camera.astype(np.float32), [3])
+        z = turn[2] @ cloud + shift[2]
+        x, y, z = turn @ cloud[:, (z > self._setback) & (z < limit)] + shift
+        depths = np.sort(z[self._in_frustum(x, y, z, _slopes(station))])
+        return float(depths[_STRAY_POINTS]) if len(depths) > _STRAY_POINTS else limit
+
     def _in_stations(self, positions: Tensor) -> Tensor:
         """Return x, y and z [3, positions, stations] in each station's own axes."""
         return transformed(self._poses[:, None], positions[:, None])
 
-    def _in_frustum(self, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        (across, down), padding = self._slopes, self._stride / 2  # so that neighbours' frusta meet
-        return (x.abs() < across * z + padding) & (y.abs() < down * z + padding)
+    def _in_frustum(self, x: Any, y: Any, z: Any, slopes: Any) -> Any:
+        """Takes tensors, or NumPy's arrays."""
+        (across, down), padding = slopes, self._stride / 2  # so that neighbours' frusta meet
+        return (abs(x) < across * z + padding) & (abs(y) < down * z + padding)
 
 
 class _DistanceGrid:
@@ -111,6 +121,10 @@ class _DistanceGrid:
         """Return a lower bound on each position's distance from the points."""
         cells = (positions - self._low).div_(self._cell).nan_to_num_().clamp_(0, _CELLS_A_SIDE - 1)
         return self._distances[cells.long().unbind(1)]
+
+
+def _slopes(station: PinholeView) -> tuple[float, float]:
+    return _MARGIN / 2 * station.width / station.fx, _MARGIN / 2 * station.height / station.fy
 
 
 def _links(views: Sequence[View]) -> list[tuple[float, int, int]]:
