@@ -11,7 +11,7 @@ from scene.images import parse_data_device
 from scene.images.budget import MemoryBudget
 from scene.images.cache import ImageCache, Pack
 from scene.images.photos import TargetOffsets
-from scene.images.ring import RingShape, pinned_size
+from scene.images.ring import RingShape
 from scene.limits import GIB, format_size
 from scene.storage.system import available_ram, is_ram_backed
 from scene.view import View
@@ -49,7 +49,7 @@ class Placement:
             return (total if self.name == "cpu" else self.ram_share) + staging
         if self.holder != _RAM:
             return 0
-        return pinned_size(total) if self.pinned else total + staging * (not self.is_resident)
+        return total + staging * (not self.pinned and not self.is_resident)
 
     def describe(self) -> list[str]:
         planner = self.planner
@@ -197,7 +197,7 @@ class Planner:
         room //= self.local_ranks
         if total > room:
             return None
-        pinned = self.device.type == "cuda" and pinned_size(total) <= min(room, _MOST_PINNED)
+        pinned = self.device.type == "cuda" and total <= _MOST_PINNED
         return Placement(self, "cpu", reason, _RAM, pinned)
 
     def _on_disk(self, reason: str, ram_room: int) -> Placement:

@@ -11,7 +11,7 @@ from torch import Tensor
 from scene.images import photos
 from scene.images.order import Order
 from scene.images.placement import Placement, without_cache
-from scene.images.ring import DirectRing, Read, Ring, RingShape, StagedRing, host_block
+from scene.images.ring import DirectRing, Read, Ring, RingShape, StagedRing, pinned, whole_pages
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class ImageStore:
     def _empty_block(self, placement: Placement) -> Tensor:
         size = self._planner.table.nbytes
         if placement.pinned:
-            return host_block(size, self._planner.device)
+            return whole_pages(size)
         return torch.empty(size, dtype=torch.uint8, device=placement.holder)
 
     def _decode_all(self, block: Tensor) -> Tensor:
@@ -110,6 +110,8 @@ class ImageStore:
     def _make_ring(self, placement: Placement, block: Tensor | None) -> Ring:
         planner = self._planner
         table, shape = planner.table, planner.ring
+        if block is not None and placement.pinned:
+            self._files.enter_context(pinned(block, planner.device))
         if block is not None and (placement.pinned or not block.is_cpu):
             return DirectRing(table, self._order, shape, planner.device, block)
         if block is not None:

@@ -23,6 +23,8 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     # Torch's threads wait for each other by spinning. On a busy CPU the default, 30 times this,
     # keeps the core from the very thread that they wait for.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Huge pages for large tensors, as NumPy has them: a fault costs more than filling its page.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # The import makes many objects and frees few. Frozen, they slow no later collection or exit.
     gc.disable()
     try:

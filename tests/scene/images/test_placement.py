@@ -93,9 +93,9 @@ def test_explicit_disk_keeps_nothing_in_ram_unless_asked(place):
     assert place("disk", ram_budget=2 * GIB).ram_share == 2 * GIB
 
 
-def test_only_a_small_set_is_pinned_whole_and_its_rounding_counts(place):
-    assert (place("cpu", 30).pinned, place("cpu", 30).ram_bytes) == (True, GIB)
-    assert not place("cpu", 30, ram_budget=800 * MIB).pinned
+def test_only_a_small_set_is_pinned_whole(place):
+    small = place("cpu", 30, ram_budget=800 * MIB)
+    assert (small.pinned, small.ram_bytes) == (True, small.planner.table.nbytes)
     assert not place("cpu", 50).pinned
 
 
