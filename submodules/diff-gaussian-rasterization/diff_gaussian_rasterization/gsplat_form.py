@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -93,7 +94,7 @@ def rasterization(
     # A camera is made of many tiny operations, which the host does quicker than it launches them.
     poses = viewmats if viewmats.requires_grad else viewmats.cpu()
     switches = {"antialiasing": rasterize_mode == "antialiased", "backend": backend}
-    black, views = means.new_zeros(3), []
+    black, views, Ks = means.new_zeros(3), [], Ks.detach().to(poses.device)
     for pose, ((fx, _, cx), (_, fy, cy), _) in zip(poses, Ks.tolist()):
         camera = RasterCamera.pinhole(pose, width, height, fx, fy, cx, cy, near_plane)
         views.append(checked_settings(camera.settings(black, **switches), means))
@@ -101,8 +102,8 @@ def rasterization(
     options = RasterOptions(linear_depth=True, rules=rules, max_alpha=_MAX_ALPHA)
 
     # Packed or not, the centres must be in the graph before anything is drawn.
-    radii = torch.stack([core.find_radii(shape, view, options) for view in views])
-    scaled = _scaled_centres(means, viewmats, Ks)
+    scaled = _scaled_centres(means, poses, Ks)
+    radii = _stacked([core.find_radii(shape, view, options) for view in views])
     shown = (radii > max(radius_clip, 0)) & (scaled[..., 2] <= far_plane)
     pairs = shown.nonzero(as_tuple=True) if packed else None
     means2d, centres, pulls = _centres(scaled, shown, pairs, absgrad, (width, height))
@@ -114,7 +115,7 @@ def rasterization(
     for index, view in enumerate(views):
         inputs = shape._replace(
             means2D=centres[index],
-            absolute=None if pulls is None else pulls[index],
+            absolute=pulls[index],
             opacities=shape.opacities * shown[index, :, None],
         )
         if render_mode.startswith("RGB"):
@@ -132,7 +133,7 @@ def rasterization(
             is_mean = render_mode.endswith("ED")
             planes.append(drawn.depth / drawn.alpha.clamp_min(1e-10) if is_mean else drawn.depth)
         images.append(torch.cat([plane.permute(1, 2, 0) for plane in planes], dim=2))
-        alphas.append(drawn.alpha[0, :, :, None])
+        alphas.append(drawn.alpha.view(*drawn.alpha.shape[1:], 1))
 
     radii = radii[pairs] if pairs else radii * shown
     meta = {
@@ -145,7 +146,11 @@ def rasterization(
         "tile_size": tile_size,
         "n_cameras": count,
     }
-    return torch.stack(images), torch.stack(alphas), meta
+    return _stacked(images), _stacked(alphas), meta
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    return torch.stack(parts) if len(parts) > 1 else parts[0][None]
 
 
 def _check_choice(name: str, value: object, *served: object) -> None:
@@ -173,9 +178,28 @@ def _colored(
 
 def _scaled_centres(means: Tensor, viewmats: Tensor, Ks: Tensor) -> Tensor:
     """[C, N, 3]: each centre's pixel coordinates times its depth, and that depth."""
-    to_pixels = exact_product(Ks.detach().to(means), viewmats[:, :3].to(means)).mT
+    to_pixels = exact_product(Ks.to(means.dtype), viewmats[:, :3].to(means.dtype))
+    *axes, scaled = to_pixels.to(means.device)[:, None].unbind(-1)
     finite = means.nan_to_num(0, 0, 0)  # a culled NaN must not reach the cameras' gradient
-    return exact_product(finite, to_pixels[:, :3]) + to_pixels[:, 3:]
+    for axis, values in zip(axes, finite.split(1, dim=1)):
+        scaled = scaled.addcmul(values, axis)
+    return scaled
+
+
+class _Twins(torch.autograd.Function):
+    """Two copies of a tensor, of which the second's gradient is taken from the first's."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return values.clone(), values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
+        if first is None or second is None:
+            return first
+        # If nothing is left, as is usual, the operations before this one have no work.
+        return None if first.is_set_to(second) else first - second
 
 
 def _centres(
@@ -184,7 +208,7 @@ def _centres(
     pairs: tuple[Tensor, ...] | None,
     absgrad: bool,
     size: tuple[int, int],
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor | None]]:
     """`meta["means2d"]`, and the core's `means2D` and `absolute` for each camera, which feed it.
 
     `pairs` are the indices of `shown`, if the first is to be packed.
@@ -192,20 +216,18 @@ def _centres(
     origin, pixels_per_ndc = scaled.new_tensor([0, 0, 1, size[0] / 2, size[1] / 2]).split(3)
     kept = scaled[pairs] if pairs else scaled.where(shown[..., None], origin)
     pixels, depths = kept.split(2, dim=-1)
-    projected: Tensor = pixels / depths
-    means2d = projected.clone()
-
     # The core takes the centres' gradient to the means itself, so on this way it has to cancel.
-    centres = (means2d - projected) / pixels_per_ndc
+    means2d, twin = _Twins.apply(pixels / depths)
+    centres = (means2d + twin) / pixels_per_ndc
     if pairs:
         centres = scaled.new_zeros(*shown.shape, 2).index_put(pairs, centres)
-    pulls = None
+    pulls: Sequence[Tensor | None] = [None] * len(shown)
     if absgrad:
-        pulls = scaled.new_zeros(*shown.shape, 2, requires_grad=True)
+        receiver = scaled.new_zeros(*shown.shape, 2, requires_grad=True)
 
         def set_absgrad(gradient: Tensor) -> None:
-            in_pixels = (gradient[pairs] if pairs else gradient) / pixels_per_ndc
-            means2d.absgrad = in_pixels  # type: ignore[attr-defined]
+            means2d.absgrad = (gradient[pairs] if pairs else gradient) / pixels_per_ndc
 
-        pulls.register_hook(set_absgrad)
-    return means2d, torch.nn.functional.pad(centres, (0, 1)), pulls
+        receiver.register_hook(set_absgrad)
+        pulls = receiver.unbind()
+    return means2d, torch.nn.functional.pad(centres, (0, 1)).unbind(), pulls

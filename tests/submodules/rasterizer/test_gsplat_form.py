@@ -120,10 +120,15 @@ def test_what_the_default_strategy_reads(backend, packed):
     assert torch.equal(torch.stack(ids, 1), shown.nonzero()) if packed else ids == (None, None)
 
 
-def test_a_loss_on_the_projected_centres_reaches_the_means():
+@pytest.mark.parametrize("with_alpha", [False, True])
+def test_a_loss_on_the_projected_centres_reaches_the_means(with_alpha):
     call = Call()
-    centres = torch.stack([d.centres for d in call.dense()])
-    assert_same([call(packed=False)[2]["means2d"]], [centres], call.leaves)
+    (_, alphas, meta), dense = call(packed=False), call.dense()
+    centres = torch.stack([d.centres for d in dense])
+    expected = [centres, torch.stack([d.alpha[0, ..., None] for d in dense])]
+    assert_same(
+        [meta["means2d"], alphas][: 1 + with_alpha], expected[: 1 + with_alpha], call.leaves
+    )
 
 
 def test_covariances_and_the_radii_of_later_versions():
