@@ -35,6 +35,8 @@ class _Report:
         self.status = STRUCTS["Status"].from_address(self.bytes.data_ptr())
         self._stream = torch.cuda.current_stream(device) if is_gpu else None
         self._written = torch.cuda.Event() if is_gpu else None
+        if self._written:  # the memory must outlive the kernel that writes it
+            finalize(self, self._written.synchronize).atexit = False
 
     def expect(self) -> None:
         """Note that the work queued so far writes the status."""
@@ -122,7 +124,7 @@ class Workspace:
                     self._blended.expect()
             finally:
                 frame.images = self._kept.images
-                binned.wait()  # the report's memory must outlive the kernel that writes it
+                binned.wait()  # even after an error, since the next call clears the report
             if self._has_fitted(binned.status):
                 return images
 
