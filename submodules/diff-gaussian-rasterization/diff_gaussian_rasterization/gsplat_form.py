@@ -94,21 +94,25 @@ def rasterization(
     # A camera is made of many tiny operations, which the host does quicker than it launches them.
     poses = viewmats if viewmats.requires_grad else viewmats.cpu()
     switches = {"antialiasing": rasterize_mode == "antialiased", "backend": backend}
-    black, views, Ks = means.new_zeros(3), [], Ks.detach().to(poses.device)
+    black, views, lenses = means.new_zeros(3), [], []
     for pose, ((fx, _, cx), (_, fy, cy), _) in zip(poses, Ks.tolist()):
         camera = RasterCamera.pinhole(pose, width, height, fx, fy, cx, cy, near_plane)
         views.append(checked_settings(camera.settings(black, **switches), means))
+        lenses.append([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])  # gsplat ignores a skew
     rules = SplatRules(checked_dilation("eps2d", eps2d), least_ratio=0, sigmas=_SIGMAS[version])
     options = RasterOptions(linear_depth=True, rules=rules, max_alpha=_MAX_ALPHA)
 
     # Packed or not, the centres must be in the graph before anything is drawn.
-    scaled = _scaled_centres(means, poses, Ks)
+    poses = poses.to(means.dtype)
+    scaled = _scaled_centres(means, exact_product(poses.new_tensor(lenses), poses[:, :3]))
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in shape):
+        scaled.requires_grad_()  # a strategy reads the centres' gradient even if they are fixed
     radii = _stacked([core.find_radii(shape, view, options) for view in views])
     shown = (radii > max(radius_clip, 0)) & (scaled[..., 2] <= far_plane)
     pairs = shown.nonzero(as_tuple=True) if packed else None
     means2d, centres, pulls = _centres(scaled, shown, pairs, absgrad, (width, height))
 
-    is_shared = colors.dim() == (2 if sh_degree is None else 3)
+    is_shared = not isinstance(colors, Tensor) or colors.dim() == (2 if sh_degree is None else 3)
     if not is_shared and colors.shape[:1] != (count,):
         raise ValueError(f"colors of the shape {list(colors.shape)} do not fit {count} cameras")
     images, alphas = [], []
@@ -176,9 +180,8 @@ def _colored(
     return inputs._replace(features=colors), view
 
 
-def _scaled_centres(means: Tensor, viewmats: Tensor, Ks: Tensor) -> Tensor:
+def _scaled_centres(means: Tensor, to_pixels: Tensor) -> Tensor:
     """[C, N, 3]: each centre's pixel coordinates times its depth, and that depth."""
-    to_pixels = exact_product(Ks.to(means.dtype), viewmats[:, :3].to(means.dtype))
     *axes, scaled = to_pixels.to(means.device)[:, None].unbind(-1)
     finite = means.nan_to_num(0, 0, 0)  # a culled NaN must not reach the cameras' gradient
     for axis, values in zip(axes, finite.split(1, dim=1)):

@@ -131,6 +131,21 @@ def test_a_loss_on_the_projected_centres_reaches_the_means(with_alpha):
     )
 
 
+def test_fixed_means_and_a_skew_change_nothing_that_the_strategy_reads():
+    def centres(call):
+        colors, _, meta = call()
+        meta["means2d"].retain_grad()
+        colors.square().sum().backward()
+        return torch.cat([meta["means2d"], meta["means2d"].grad])
+
+    odd = Call()
+    odd.Ks[:, 0, 1] = 5
+    odd.scene.means, odd.scene.pose, odd.second = (
+        x.detach() for x in (odd.scene.means, odd.scene.pose, odd.second)
+    )
+    assert_close(centres(odd), centres(Call()))
+
+
 def test_covariances_and_the_radii_of_later_versions():
     call = Call()
     usual = call(packed=False)
