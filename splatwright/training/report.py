@@ -51,21 +51,25 @@ class Reporter:
             self._events.scalars(report_as, {"total_points": trainer.gaussians})
         with whole_model(trainer.renderer(), trainer.team) as renderer:
             if renderer:
-                self._score("test", trainer.scene.test_views, renderer, report_as)
+                self._score("test", trainer.test_photos(), renderer, report_as)
             if renderer and report_as is not None:
                 epoch = trainer.order.views(0, len(views))
                 sample = [views[epoch[place % len(epoch)]] for place in SAMPLED_TRAINING_VIEWS]
-                self._score("train", sample, renderer, report_as)
+                self._score("train", with_pixels(sample), renderer, report_as)
                 self._has_logged_photos = True
 
     def _score(
-        self, split: str, views: list[View], renderer: Renderer, report_as: int | None
+        self,
+        split: str,
+        photos: Iterable[tuple[View, np.ndarray]],
+        renderer: Renderer,
+        report_as: int | None,
     ) -> None:
         trainer, rows, further = self._trainer, [], []
         is_final = split == "test" and trainer.iteration == trainer.schedule.iterations
         right_half = trainer.options.model.train_test_exp
         # The further scores need depth, and a renderer records its stages anew at each switch.
-        comparisons = _compare(trainer, renderer, with_pixels(views), right_half, is_final)
+        comparisons = _compare(trainer, renderer, photos, right_half, is_final)
         for index, comparison in enumerate(comparisons):
             view, (image, *_), truth, visible = comparison
             if is_final:

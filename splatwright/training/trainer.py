@@ -1,7 +1,7 @@
 """The model in training, and how a span of steps moves it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -31,6 +31,7 @@ from splatwright.training.schedule import Schedule
 
 _HEAD_START = 2  # steps to queue before the host turns to anything else
 _CHECKED_VIEWS = 4
+_KEPT_BYTES = 64 << 20  # of test photos; more are decoded anew for each report
 _SAMPLED_ROWS = 1024
 _MOST_LOST_SHARE = 0.1  # fewer than this are only left out of saved files
 
@@ -63,8 +64,10 @@ class Trainer:
             # Training views that show whether the run got worse, with their pixels.
             checked = [views[i] for i in evenly_chosen(len(views), _CHECKED_VIEWS)] * team.leads
             self.checked_photos = list(with_pixels(checked))
-            if team.leads:  # a damaged test photo is to stop the run now, not at its first report
-                deque(with_pixels(self.scene.test_views), maxlen=0)
+            # A damaged test photo is to stop the run now, not at its first report.
+            tests = self.scene.test_views * team.leads
+            is_small = sum(layout_of(view.for_scoring()).nbytes for view in tests) <= _KEPT_BYTES
+            self._test_photos = deque(with_pixels(tests), maxlen=None if is_small else 0)
             self.stepper = made.result()
         inputs.start = None  # frees its memory
         cap = recipe.cap_max
@@ -119,6 +122,9 @@ class Trainer:
         """Return a renderer of this rank's Gaussians, as they are at each call."""
         antialiasing = self.options.pipeline.antialiasing
         return make_renderer(self.backend, self.state, self.device, antialiasing)
+
+    def test_photos(self) -> Iterable[tuple[View, np.ndarray]]:
+        return self._test_photos or with_pixels(self.scene.test_views)
 
     def refined(self, view: View) -> View:
         """Return the view with its camera as the extras have refined it."""
