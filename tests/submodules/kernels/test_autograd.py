@@ -10,7 +10,7 @@ from diff_gaussian_rasterization.geometry import covariance_matrices
 from diff_gaussian_rasterization.native import autograd
 from diff_gaussian_rasterization.native.shots import shots_of
 from diff_gaussian_rasterization.native.structs import DTYPES, allocate, download, struct, upload
-from diff_gaussian_rasterization.native.workspace import Workspace, borrow
+from diff_gaussian_rasterization.native.workspace import Workspace
 from diff_gaussian_rasterization.reference.renderer import activate, view_settings
 from tests.support.splats import (
     GOLDEN_CALLS,
@@ -222,8 +222,10 @@ def test_extreme_sizes_give_a_finite_image(stages, scale):
 
 
 @pytest.mark.parametrize(("pairs", "segments"), [(4, 10_000), (100_000, 2)])
-def test_an_overflowing_call_is_repeated(cuda_stages, pairs, segments):
-    lists = borrow(cuda_stages, torch.empty(0)).lists  # returned at once, for the next call
+def test_an_overflowing_call_is_repeated(cuda_stages, monkeypatch, pairs, segments):
+    workspace = Workspace(cuda_stages)
+    monkeypatch.setattr(autograd, "borrow", lambda *_: workspace)
+    lists = workspace.lists
     lists.pair_capacity, lists.segment_capacity = pairs, segments
     assert_matches_reference(cuda_stages, make_inputs(200), orbit_view())
     assert lists.pair_capacity > 4
