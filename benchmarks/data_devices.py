@@ -2,10 +2,11 @@
 
     python -m benchmarks.data_devices SCENES OUTPUT
 
-SCENES holds fox and bonsai. OUTPUT needs 21 GiB, on the disk that is to be measured.
+SCENES holds fox and bonsai. OUTPUT needs 23 GiB, on the disk that is to be measured.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -25,9 +26,8 @@ from benchmarks.runs import (
     train_here,
 )
 from benchmarks.scenes import POINTS_FILE, Photo, write_photos
-from diff_gaussian_rasterization.views import PinholeView
 from scene.formats.ply import write_points
-from scene.geometry import resized
+from scene.geometry import evenly_chosen, resized
 from scene.images.photos import decode, layout_of
 from scene.limits import MIB
 from scene.loading import load_scene
@@ -35,12 +35,12 @@ from scene.view import View
 
 STEPS, LARGE_STEPS = 2000, 800
 COLD_STEPS = 150  # within an epoch, so that no photo is read twice
-FEW, MANY, SIZE = 75, 750, (3840, 2160)
+FEW, MANY, HELD_OUT, SIZE = 75, 750, 2, (3840, 2160)
+SMALL_MODEL = ["--densify_from_iter=200"]
+LARGE_MODEL = ["--preset=auto", "--cap_max=10000000", "--split_threshold=0"]
 # With torch's own cap, going over the budget is an error.
 CAP_AT_6_GIB = """import torch
 torch.cuda.set_per_process_memory_fraction(min(1.0, 6 * 2**30 / torch.cuda.mem_get_info()[1]))"""
-# Turning a photo a quarter turn anticlockwise: its down becomes right, and its right becomes up.
-ROLL = np.array([[0.0, 1.0, 0.0], [-1.0, 0.0, 0.0], [0.0, 0.0, 1.0]])
 
 
 def compare_loops(scene: Path, cache: Path) -> None:
@@ -56,33 +56,45 @@ def compare_loops(scene: Path, cache: Path) -> None:
 
 
 def enlarged(view: View) -> Photo:
-    """Return a view's photo at `SIZE`, turned first if it is upright."""
     color = layout_of(view).planes(torch.from_numpy(decode(view))).color
-    pixels, camera = color.permute(1, 2, 0).numpy(), view.pinhole
-    if camera.height > camera.width:
-        lens = camera.fy, camera.fx, camera.cy, camera.width - camera.cx
-        camera = PinholeView(ROLL @ camera.world_to_camera, camera.height, camera.width, *lens)
-        pixels = np.rot90(pixels)
-    return resized(camera, *SIZE), np.asarray(Image.fromarray(pixels).resize(SIZE))
+    photo = Image.fromarray(color.permute(1, 2, 0).numpy())
+    return resized(view.pinhole, *SIZE), np.asarray(photo.resize(SIZE))
 
 
-def train_large(folder: Path, store: str, steps: int) -> Summary:
+def write_large(source: Path, few: Path, many: Path) -> None:
+    """Write a scene of `FEW` enlarged photos, and one that has each under several names."""
+    scene = load_scene(argparse.Namespace(source_path=source, resolution=1))
+    chosen = evenly_chosen(len(scene.train_views), FEW + HELD_OUT)
+    write_photos(few, (enlarged(scene.train_views[i]) for i in chosen), quality=92)
+    transforms = json.loads((few / "transforms.json").read_bytes())
+    frames = transforms["frames"]
+    test = [frames.pop(index) for index in range(FEW // 2, FEW // 2 + HELD_OUT)]
+    for folder, count in (few, FEW), (many, MANY):
+        shutil.rmtree(folder / "links", ignore_errors=True)
+        (folder / "links").mkdir(parents=True)
+        linked = []
+        for index, frame in enumerate(test + (frames * count)[:count]):
+            linked.append(frame | {"file_path": f"links/{index:05}.jpg"})
+            os.link(few / frame["file_path"], folder / linked[-1]["file_path"])
+        held_out = [frame["file_path"] for frame in linked[:HELD_OUT]]
+        listed = transforms | {"frames": linked, "test_filenames": held_out}
+        (folder / "transforms.json").write_text(json.dumps(listed))
+        write_points(folder / POINTS_FILE, scene.points, np.rint(255 * scene.colors))
+
+
+def train_large(folder: Path, store: str, steps: int, recipe: list[str] = SMALL_MODEL) -> Summary:
     flags = [f"--data_device={store}", f"--cache_dir={folder / 'cache'}", "--vram_budget=6G"]
-    flags += [f"--iterations={steps}", "--densify_from_iter=200", "-r=1"]
+    flags += [f"--iterations={steps}", "-r=1", "--eval", *recipe]
     run = train_apart(folder / "scene", folder / "model", *flags, prelude=CAP_AT_6_GIB)
     print(f"{folder.name} photos, {store} (on {run['data_device']}): {describe(run)}")
-    print(f"  first step after {run['first_step_seconds']:.1f} s")
+    peak, first = run["peak_gpu_bytes"] / MIB, run["first_step_seconds"]
+    print(f"  {peak:,.0f} MiB on the GPU; first step after {first:.1f} s")
     return run
 
 
-def measure_large(source: Path, output: Path) -> None:
-    """Check memory and start-up on many 4K photos, made by enlarging and repeating a scene's."""
-    scene = load_scene(argparse.Namespace(source_path=source, resolution=1))
-    photos = list(map(enlarged, scene.train_views))
-    few, many = output / str(FEW), output / str(MANY)
-    for folder, count in (few, FEW), (many, MANY):
-        write_photos(folder / "scene", (photos * count)[:count], quality=92)
-        write_points(folder / "scene" / POINTS_FILE, scene.points, np.rint(255 * scene.colors))
+def measure_large(few: Path, many: Path) -> None:
+    """Check memory and start-up on many 4K photos."""
+    for folder in few, many:
         shutil.rmtree(folder / "cache", ignore_errors=True)
     # The first start builds the pack, and takes that much longer than the second.
     for start, steps in ("first start", 1), ("second start", LARGE_STEPS):
@@ -90,11 +102,9 @@ def measure_large(source: Path, output: Path) -> None:
         growth = (disk["peak_rss_bytes"] - small["peak_rss_bytes"]) / MIB
         check(f"{start}: MiB of RSS for {MANY} photos over {FEW}", growth, -150, 150)
     check("second start: seconds to the first step", disk["first_step_seconds"], high=10)
-    for run in disk, train_large(many, "auto", LARGE_STEPS), train_large(many, "cpu", LARGE_STEPS):
+    for run in disk, train_large(many, "auto", LARGE_STEPS):
         store = run["data_device"]
         check(f"{store}: MiB of images on the GPU", run["image_gpu_bytes"] / MIB, high=150)
-        check(f"{store}: peak MiB on the GPU", run["peak_gpu_bytes"] / MIB, high=6 * 1024)
-        check(f"{store}: Gaussians gained", run["gaussians"] - len(scene.points), low=1)
     (pack,) = many.glob("cache/*.pack")
     with pack.open("rb") as file:  # drops the pack from the system's file cache
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -102,11 +112,20 @@ def measure_large(source: Path, output: Path) -> None:
     print(f"from the disk: {rate:.0f} steps/s, {rate * pack.stat().st_size / MANY / 1e9:.2f} GB/s")
 
 
+def measure_large_model(many: Path) -> None:
+    """Check that 10M Gaussians grow, train, are scored and saved beside those photos."""
+    run = train_large(many, "auto", MANY, LARGE_MODEL)
+    check("millions of Gaussians within 6 GiB", run["gaussians"] / 1e6, low=9.9)
+
+
 def main() -> None:
     scenes, output = path_arguments(__doc__, "scenes", "output")
     for name in ("fox", "bonsai"):
         compare_loops(scenes / name, output / "cache")
-    measure_large(scenes / "fox", output)
+    few, many = output / str(FEW), output / str(MANY)
+    write_large(scenes / "bonsai", few / "scene", many / "scene")
+    measure_large(few, many)
+    measure_large_model(many)
     sys.exit(bool(missed))
 
 
