@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _PLANNED_SHARE = 0.9
 # Growing copies the state and records the step anew, so it goes by leaps.
 _GROWTH = 1.12
-_TYPICAL_SCRATCH_PER_GAUSSIAN, _TYPICAL_SCRATCH_PER_PIXEL = 256, 96
+_TYPICAL_SCRATCH_PER_GAUSSIAN, _TYPICAL_SCRATCH_PER_PIXEL = 192, 96
+_VIEWER_BYTES = 72  # for each Gaussian, as a viewer draws beside the step's buffers
 
 
 def model_bytes(stepper: Stepper, rows: int) -> int:
@@ -40,8 +41,7 @@ def estimated_model_bytes(rows: int, sh_degree: int, pixels: int, device: torch.
 
 
 def _state_bytes(rows: int, sh_degree: int, device: torch.device) -> int:
-    # Growth and density control take the step's scratch memory, but a viewer draws beside it.
-    spare = 72
+    spare = 0  # growth, density control and scoring take the place of the step's buffers
     if device.type == "cpu":  # a checkpoint copies the values, both moments and the statistics
         spare = 3 * 4 * (11 + 3 * (sh_degree + 1) ** 2) + 96
     return rows * (GaussianState.bytes_per_gaussian(sh_degree) + spare)
@@ -81,7 +81,12 @@ class MemoryBudget:
         return f"{format_size(self.room)} of the {format_size(self.limit)} that {origin}"
 
     def reserver(
-        self, stepper: Stepper, images: "ImageStore", most_rows: int | None = None, prefix: str = ""
+        self,
+        stepper: Stepper,
+        images: "ImageStore",
+        most_rows: int | None = None,
+        prefix: str = "",
+        is_viewed: bool = False,
     ) -> Callable[[int], int]:
         """A function that makes room for some Gaussians, and returns how many there may be.
 
@@ -90,7 +95,8 @@ class MemoryBudget:
         has_warned = False
 
         def overflows(rows: int) -> bool:
-            return model_bytes(stepper, rows) + images.device_bytes > self.room
+            beside = images.device_bytes + is_viewed * rows * _VIEWER_BYTES
+            return model_bytes(stepper, rows) + beside > self.room
 
         def reserve(wanted: int) -> int:
             nonlocal has_warned

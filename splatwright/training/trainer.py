@@ -73,7 +73,9 @@ class Trainer:
         cap = recipe.cap_max
         most_rows = cap and min(int(MOST_IMBALANCE * cap / team.size) + 1, cap)
         prefix = f"in the shard of rank {team.rank}: " if team.size > 1 else ""
-        self._grow = inputs.budget.reserver(self.stepper, self.images, most_rows, prefix)
+        is_viewed = self.options.viewers.viewer or self.options.sibr_port is not None
+        is_viewed |= self.own.callback is not None  # which may render too
+        self._grow = inputs.budget.reserver(self.stepper, self.images, most_rows, prefix, is_viewed)
         self.gaussians = int(team.gather(self.state.count).sum())  # of all ranks
 
     def _make_stepper(self, inputs: Inputs) -> Stepper:

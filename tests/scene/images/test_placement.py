@@ -13,7 +13,7 @@ from diff_gaussian_rasterization.targets import TargetLayout
 from scene.errors import UserError
 from scene.images import budget as budget_module
 from scene.images import placement as placement_module
-from scene.images.budget import MemoryBudget, model_bytes
+from scene.images.budget import MemoryBudget, estimated_model_bytes, model_bytes
 from scene.images.cache import ImageCache
 from scene.images.order import ViewOrder
 from scene.images.placement import Planner
@@ -184,13 +184,13 @@ def growing(tmp_path, said):
     """100 Gaussians and 0.4 MiB of images within 1 MiB."""
     opened = []
 
-    def growing(data_device, most_rows=None):
+    def growing(data_device, most_rows=None, is_viewed=False):
         run = SimpleNamespace(stepper=FakeStepper(100), sources=mixed_sources(240), said=said)
         run.budget = MemoryBudget(CPU, MIB)
         cache, start = ImageCache(tmp_path), model_bytes(run.stepper, 100)
         placement = Planner(run.sources, run.budget, data_device, None, cache, start).choose()
         run.images = ImageStore(placement, ViewOrder(240, 0), progress=False)
-        run.reserve = run.budget.reserver(run.stepper, run.images, most_rows)
+        run.reserve = run.budget.reserver(run.stepper, run.images, most_rows, is_viewed=is_viewed)
         opened.append(run.images)
         return run
 
@@ -217,6 +217,15 @@ def test_images_move_down_before_growth_stops(growing):
     assert needs[0] <= run.budget.room < needs[1]
     assert len(run.said) == 2
     assert f"Growth stops at {most:,} Gaussians" in run.said[1]
+
+
+def test_only_a_run_with_a_viewer_keeps_room_for_it(growing):
+    assert growing("cpu", is_viewed=True).reserve(5000) < growing("cpu").reserve(5000)
+
+
+def test_ten_million_gaussians_on_4k_photos_may_resume_within_6_gib():
+    ring = 4 * 3 * (pixels := 3840 * 2160)
+    assert estimated_model_bytes(10**7, 3, pixels, GPU) + ring <= MemoryBudget(CPU, 6 * GIB).room
 
 
 def test_an_explicit_store_stays_and_no_gaussian_is_taken_away(growing):
