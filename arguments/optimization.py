@@ -57,9 +57,9 @@ class OptimizationOptions:
     coarse_until_iter: int = option(
         0, "train on shrunk images up to this iteration", counts_iterations=True
     )
-    coarse_factor: int = option(
-        4, "shrink them by this at first, then by less; small images by less", low=1, high=16
-    )
+    coarse_factor: int = option(4, "shrink them by this at first, then by less", low=1, high=16)
+    # With fewer than the default a GPU's step is hardly cheaper.
+    coarse_pixels: int = option(80_000, "but never to fewer pixels than this", low=1)
 
     lambda_dssim: float = original(0.2, "weight of SSIM in the loss; L1 has the rest", high=1)
     depth_l1_weight_init: float = original(1.0, "first weight of the depth loss")

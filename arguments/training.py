@@ -1,11 +1,13 @@
 """train.py's options: from flags, a preset and a stored run to one set of values."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from arguments.cpu_length import COARSE_PIXELS, QUICK_PRESET, cpu_iterations
 from arguments.optimization import MAX_ITERATIONS, OptimizationOptions
 from arguments.option import Option, build, checked_values, options_of
 from arguments.options import (
@@ -82,16 +84,18 @@ class TrainOptions:
         values = {name: value for name, value in self.values().items() if name not in _NOT_STORED}
         return values | {"typed": sorted(values.keys() & (self.typed | self.typed_before))}
 
-    def adapted(self, views: int, has_alpha: bool) -> tuple["TrainOptions", list[str]]:
+    def adapted(
+        self, views: int, has_alpha: bool, cpu_pixels: float | None = None
+    ) -> tuple["TrainOptions", list[str]]:
         """Return the options for these training views, and a line on each change to the preset.
 
-        Typed values stay, and so do the steps that are saved and tested.
+        Typed values stay, and so do the steps that are saved and tested, if the run reaches them.
+        `cpu_pixels` is the mean size of the views, for a run that is to suit a CPU.
         """
-        run, given = self.run, dict(self.given)
-        lines: list[str] = []
-        if self.is_resumed or run.preset == PUBLISHED_PRESET:
-            return self, lines
-        length = given.get("iterations", PRESETS[run.preset].iterations)
+        if self.is_resumed or self.run.preset == PUBLISHED_PRESET:
+            return self, []
+        given, run, lines = self._with_length(views, cpu_pixels)
+        length = given["iterations"]
         if has_alpha and not ("random_background" in given or self.optimization.random_background):
             # Fog in the background's own colour costs nothing, until a new view looks through it.
             given = {"random_background": True, "random_background_share": 0.5} | given
@@ -102,13 +106,36 @@ class TrainOptions:
             given = FEW_VIEWS_VALUES | slower | given
             share = f"{given['dropout']:.0%}"
             lines.append(f"Few views: each step leaves out {share} of the Gaussians (--dropout)")
-        if views > MOST_VIEWS and not self.typed & {"iterations", "steps_scaler"}:
+        return replace(
+            self, optimization=build(OptimizationOptions, _recipe(given)), run=run
+        ), lines
+
+    def _with_length(
+        self, views: int, cpu_pixels: float | None
+    ) -> tuple[dict[str, Any], RunOptions, list[str]]:
+        """Return the typed values with the run's length, its tests and saves, and what to say."""
+        run, given, preset = self.run, dict(self.given), PRESETS[self.run.preset]
+        if self.typed & {"iterations", "steps_scaler"}:
+            return {"iterations": preset.iterations} | given, run, []
+        length, lines = preset.iterations, []
+        if views > MOST_VIEWS:
             length = min(round(length * views // MOST_VIEWS, -3), MAX_ITERATIONS)
             if "test_iterations" not in given:
                 run = replace(run, test_iterations=(*run.test_iterations, length))
-            lines.append(f"Length: {length:,} iterations, in proportion to the {views:,} views")
-        values = _recipe(given | {"iterations": length})
-        return replace(self, optimization=build(OptimizationOptions, values), run=run), lines
+            lines = [f"Length: {length:,} iterations, in proportion to the {views:,} views"]
+        is_quick = run.preset == QUICK_PRESET
+        short = cpu_iterations(run.preset, views, cpu_pixels) if cpu_pixels and is_quick else length
+        if short >= length or any(short < step <= length for step in _named_steps(given)):
+            return given | {"iterations": length}, run, lines
+        factor = preset.values["budget_factor"] * math.sqrt(short / length)
+        given = {
+            "iterations": short,
+            "budget_factor": factor,
+            "coarse_pixels": COARSE_PIXELS,
+        } | given
+        steps = {name: _recipe(given)[name] for name in ("test_iterations", "save_iterations")}
+        line = f"Length: {short:,} iterations, to be quick on a CPU. --iterations {length} runs all"
+        return given, replace(run, **steps), [line]
 
     def preset_notice(self) -> str | None:
         """Return a line that says which flag selected the preset, and what that turns off."""
@@ -199,6 +226,11 @@ def resolve(
     groups: list[Any] = [build(group, values) for group in GROUPS.values()]
     groups += [typed, frozenset(typed_before), tuple(given.items()), bool(stored), chosen_by]
     return TrainOptions(*groups)
+
+
+def _named_steps(given: Mapping[str, Any]) -> list[int]:
+    values = [value for name, value in given.items() if OPTIONS[name].counts_iterations]
+    return [step for each in values for step in (each if isinstance(each, tuple) else [each])]
 
 
 def _published_recipes_flag(given: Mapping[str, Any]) -> str | None:

@@ -5,13 +5,14 @@
 SCENES holds fox_tiny and bonsai.
 """
 
+import sys
 import time
 from pathlib import Path
 
 import torch
 
 from benchmarks.kernels import LateTraining
-from benchmarks.runs import describe, path_arguments, run_splatwright, train_apart
+from benchmarks.runs import check, describe, missed, path_arguments, run_splatwright, train_apart
 from diff_gaussian_rasterization.cpu.library import available_simd
 from diff_gaussian_rasterization.cpu.stages import CpuStages
 from diff_gaussian_rasterization.fused.step import Statistics
@@ -61,10 +62,16 @@ def main() -> None:
     run = train_apart(scenes / "bonsai", model, *ON_CPU, "-r=2", "--iterations=7000")
     print(f"bonsai -r 2: {describe(run)}; {run['wall_seconds']:.0f} s in all")
     print_stages(model)
+    quick = "--preset=fast", "-r=2", "--threads=2"
+    run = train_apart(scenes / "bonsai", output / "fast", *ON_CPU, *quick)
+    print(f"bonsai -r 2, fast: {describe(run)}; {run['test_psnr_ply']:.2f} dB for the bare PLY")
+    check("its dB", run["test_psnr"], low=30.2)
+    check("its whole command's seconds", run["process_seconds"], high=90)
     began = time.perf_counter()
     run_splatwright("demo", "--device=cpu", "--output", demo)
     seconds = time.perf_counter() - began
     print(f"demo: {describe(read_summary(demo / 'model') or {})}; {seconds:.0f} s in all")
+    sys.exit(bool(missed))
 
 
 if __name__ == "__main__":

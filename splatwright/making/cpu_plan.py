@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from arguments.cpu_length import QUICK_PRESET, cpu_iterations
 from arguments.training import resolve
 from diff_gaussian_rasterization.backends import Choice
 from diff_gaussian_rasterization.fused.factory import make_renderer
@@ -22,7 +23,6 @@ PLANNED = {"resolution", "iterations", "steps_scaler", "cap_max", "budget_factor
 
 _PIXELS_PER_THREAD, _FEWEST_THREADS, _MOST_THREADS = 60_000, 2, 10
 _GAUSSIANS_PER_PIXEL, _FEWEST_GAUSSIANS = 2.0, 10_000
-_VISITS, _FEWEST_ITERATIONS = 25, 3000
 _REFERENCE_SHARE = 1 / 12  # of the pixels and of the iterations, on that slow back end
 
 _RENDERS_PER_STEP = 4  # of the probe, in the time of an average training step
@@ -39,13 +39,15 @@ def cpu_flags(flags: Mapping[str, Any], choice: Choice, size: Size, views: int) 
     chosen: dict[str, Any] = {}
     if "resolution" not in flags and math.prod(size) > pixels:
         chosen["resolution"] = round(math.sqrt(pixels * size[0] / size[1]))
+    trained = math.prod(training_size(size, {**flags, **chosen}.get("resolution", AUTOMATIC)))
     if not flags.keys() & {"cap_max", "budget_factor"}:
-        trained = math.prod(training_size(size, {**flags, **chosen}.get("resolution", AUTOMATIC)))
         most = _GAUSSIANS_PER_PIXEL * min(trained, pixels)
         chosen["cap_max"] = max(int(round(most, -3)), _FEWEST_GAUSSIANS)
-    if not flags.keys() & {"iterations", "steps_scaler"}:
-        length = share * max(_VISITS * views, _FEWEST_ITERATIONS)
-        chosen["steps_scaler"] = min(round(length / resolve(flags).optimization.iterations, 2), 1.0)
+    options = resolve(flags)
+    shortens_itself = options.run.preset == QUICK_PRESET and share == 1
+    if not (flags.keys() & {"iterations", "steps_scaler"} or shortens_itself):
+        length = share * cpu_iterations(options.run.preset, views, trained / share)
+        chosen["steps_scaler"] = min(round(length / options.optimization.iterations, 2), 1.0)
     return chosen
 
 
@@ -53,7 +55,7 @@ def forecast(flags: Mapping[str, Any], choice: Choice, size: Size, views: int) -
     """Return a line on what these training flags come to, and how long that will take here."""
     options = resolve(flags)
     width, height = training_size(size, options.model.resolution)
-    recipe = options.optimization
+    recipe = options.adapted(views, False, width * height)[0].optimization
     count = recipe.cap_max or int(recipe.budget_factor * math.sqrt(views * width * height))
     step = _RENDERS_PER_STEP * _render_seconds(choice, width, height, count)
     seconds = step * (recipe.iterations + _STEPS_PER_CLEANED_VIEW * views)

@@ -7,11 +7,14 @@ import zlib
 from argparse import Namespace
 from bisect import bisect_left
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
+from arguments.cpu_length import COARSE_PIXELS
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.backends import choose
 from diff_gaussian_rasterization.machine import usable_cores
@@ -35,7 +38,7 @@ from splatwright.training.density.strategy import SceneFacts, Strategy
 from splatwright.training.distributed.forecast import forecast
 from splatwright.training.distributed.launch import device_name
 from splatwright.training.distributed.team import DistributedTeam, Team
-from splatwright.training.folder import checkpoints
+from splatwright.training.folder import checkpoints, read_options
 from splatwright.training.learned import EXTRAS
 from splatwright.training.own_code import OwnCode
 from splatwright.training.warm_up import warm_up
@@ -101,7 +104,9 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
             log.warning(warning)
 
     has_alpha = all(view.has_alpha for view in scene.train_views)
-    options, changes = options.adapted(len(scene.train_views), has_alpha)
+    pixels = [layout_of(view).pixels for view in scene.train_views]
+    cpu_pixels = fmean(pixels) if _suits_cpu(options, device) else None
+    options, changes = options.adapted(len(pixels), has_alpha, cpu_pixels)
     if scene.start_is_antialiased and not (options.is_resumed or "antialiasing" in options.typed):
         options = replace(options, pipeline=replace(options.pipeline, antialiasing=True))
         changes.append(f"Antialiasing: on, as {ply} was trained with it")
@@ -114,7 +119,6 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         log.info(f"{ply} holds no optimizer state or iteration: training starts at iteration 1")
         start = _fitted(Snapshot(trained, trained.sh_degree), Path(ply), options)
 
-    pixels = [layout_of(view).pixels for view in scene.train_views]
     views, points = len(pixels), len(scene.points)
     own_batch = recipe.batch_size // team.size
 
@@ -149,7 +153,8 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         log.info(f"Budget: up to {strategy.expected_count():,} Gaussians, {reason}")
     if own.loss is not None:
         log.info("Loss: your own, in place of L1, SSIM and the depth loss")
-    if recipe.iterations < FEW_VISITS * views:
+    has_said_length = any(line.startswith("Length") for line in changes)
+    if recipe.iterations < FEW_VISITS * views and not has_said_length:
         log.warning(
             f"each of the {views:,} views is seen only {recipe.iterations / views:.1f} times. "
             "For a good result raise --steps_scaler, which stretches the whole recipe."
@@ -190,6 +195,15 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         start,
         warmed,
     )
+
+
+def _suits_cpu(options: TrainOptions, device: torch.device) -> bool:
+    """Whether to plan for a CPU. A checkpoint goes on as its run was planned, on any device."""
+    if not (path := options.run.start_checkpoint) or _starting_ply(options):
+        return device.type == "cpu"
+    with suppress(UserError):
+        return (read_options(Path(path).parent) or {}).get("coarse_pixels") == COARSE_PIXELS
+    return False
 
 
 def _spread(scene: LoadedScene) -> float:

@@ -41,7 +41,7 @@ def scene(tmp_path_factory):
 
 @pytest.fixture
 def shrinks(monkeypatch):
-    """Collects the factor by which each plan shrinks the photos, which it may however small."""
+    """Collects the factor by which each plan shrinks the photos."""
     seen, begin = [], NativeStepper.begin
 
     def noting_begin(stepper, plan):
@@ -49,7 +49,6 @@ def shrinks(monkeypatch):
         begin(stepper, plan)
 
     monkeypatch.setattr(NativeStepper, "begin", noting_begin)
-    monkeypatch.setattr("splatwright.training.density.strategy.LEAST_COARSE_PIXELS", 1)
     return seen
 
 
@@ -61,6 +60,7 @@ def test_a_preset_reaches_its_floor(preset, scene, shrinks, tmp_path):
         model_path=tmp_path,
         preset=preset,
         iterations=ITERATIONS,
+        coarse_pixels=1,
         save_iterations=last_two,
         device=str(device_for("cpu")),
         eval=True,

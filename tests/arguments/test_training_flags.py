@@ -226,6 +226,38 @@ def test_many_views_lengthen_a_run_whose_length_is_open():
         assert adapted(1200, **flags).optimization.iterations == 30_000
 
 
+def on_cpu(views=255, pixels=400 * 266, stored=None, **flags):
+    return resolve({"preset": "fast"} | flags, stored).adapted(views, False, pixels)
+
+
+def test_a_cpu_shortens_fast_by_the_size_and_number_of_its_views():
+    options, (line,) = on_cpu()
+    assert line == "Length: 2,000 iterations, to be quick on a CPU. --iterations 6000 runs all"
+    recipe = options.optimization
+    assert recipe.iterations == recipe.position_lr_max_steps == 2000
+    assert recipe.budget_factor == pytest.approx(60 / 3**0.5) and recipe.coarse_pixels == 10_000
+    assert options.run.save_iterations[-1] == options.run.test_iterations[-1] == 2000
+    for pixels in (None, 400 * 266):  # a resumed run keeps that, on a GPU too
+        assert on_cpu(pixels=pixels, stored=options.stored_values())[0].optimization == recipe
+    for views, pixels, length in (50, 112 * 200, 6000), (50, 50_000, 3000), (50, 1e6, 1500):
+        assert on_cpu(views, pixels)[0].optimization.iterations == length
+    assert on_cpu(2000)[0].optimization.iterations == 16_000  # of 30,000 on a GPU
+    assert on_cpu(save_iterations=[500], budget_factor=9)[0].optimization.budget_factor == 9
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"preset": "auto"},
+        {"iterations": 6000},
+        {"save_iterations": [100, 3000]},
+        {"densify_until_iter": 2500},
+    ],
+)
+def test_a_cpu_keeps_the_steps_that_flags_name(flags):
+    assert on_cpu(**flags) == on_cpu(pixels=None, **flags) and not on_cpu(**flags)[1]
+
+
 def test_few_views_get_dropout_only_in_a_run_that_is_long_for_them():
     assert adapted(30).optimization.dropout == 0.2
     assert adapted(30).optimization.higher_sh_lr_share == 0.02

@@ -20,7 +20,6 @@ from splatwright.training.distributed.team import Team
 LEAST_OPACITY = 0.005
 ROUNDS_BETWEEN_SORTS = 10
 RESET_RECOVERY = 100  # iterations for which an opacity reset dims the model
-LEAST_COARSE_PIXELS = 80_000  # below this a step is hardly cheaper, and shows too little
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Strategy(ABC):
         resets -= {*range(too_late, options.iterations)}
         self.resets = sorted(resets) if options.opacity_reset_value < 1 else []
         coarsest = min(
-            options.coarse_factor, math.isqrt(int(facts.pixels_per_view) // LEAST_COARSE_PIXELS)
+            options.coarse_factor, math.isqrt(int(facts.pixels_per_view) // options.coarse_pixels)
         )
         # Each factor from the coarsest down to 2 gets an equal share of the coarse iterations.
         self._coarse_ends = [

@@ -189,6 +189,9 @@ def test_the_cpu_gets_a_run_that_it_can_finish_unless_flags_choose():
     choice, flags = choose("auto", "cpu"), {"threads": 1}
     chosen = cpu_plan.cpu_flags(flags, choice, (4000, 3000), 120)
     assert chosen == {"resolution": 400, "cap_max": 240_000, "steps_scaler": 0.1}
+    fast = flags | {"preset": "fast"}
+    fast |= cpu_plan.cpu_flags(fast, choice, (4000, 3000), 120)
+    assert "for 1,500 iterations" in cpu_plan.forecast(fast, choice, (4000, 3000), 120)
     small = cpu_plan.cpu_flags(flags | {"iterations": 9}, choice, (200, 100), 120)
     assert small == {"cap_max": 40_000}
     assert (

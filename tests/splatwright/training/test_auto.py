@@ -51,6 +51,16 @@ def test_many_views_get_more_iterations(scene, capsys, monkeypatch):
     assert "Length: " in printed and "Recipe: auto, 90,000 iterations" in printed
 
 
+def test_a_checkpoint_of_fast_goes_on_at_its_own_length(scene, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("arguments.training.cpu_iterations", lambda *_: 6)
+    flags = {"preset": "fast", "checkpoint_iterations": [3], "device": "cpu", "quiet": True}
+    assert train(source_path=scene, model_path=tmp_path / "short", **flags)["iterations"] == 6
+    train(source_path=scene, model_path=tmp_path / "typed", iterations=4, **flags)
+    for name, length in ("short", "6"), ("typed", "6,000"):
+        printed = plan(scene, capsys, start_checkpoint=tmp_path / name / "chkpnt3.pth")
+        assert f"Recipe: fast, {length} iterations" in printed
+
+
 def test_the_budget_follows_the_scenes_size(tmp_path, capsys):
     one, many = make_scene(views=24), make_scene(views=24)
     offsets = np.arange(24)[:, None] * [0, 0, 100]  # each photo shows a ball of its own

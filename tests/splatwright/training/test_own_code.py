@@ -43,11 +43,11 @@ def assert_same_model(ours, expected, tolerance=1e-4):
 @pytest.mark.parametrize(
     "flags", [{"preset": "fast"}, {"exposure": True}], ids=["fast", "exposure"]
 )
-def test_the_built_in_loss_in_pytorch_gives_the_same_model(backend, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("splatwright.training.density.strategy.LEAST_COARSE_PIXELS", 100)
+def test_the_built_in_loss_in_pytorch_gives_the_same_model(backend, flags, tmp_path):
     scene = write_scene(tmp_path / "scene", views=4, width=32, height=24, points=60, alpha=True)
     flags = STILL | flags | {"coarse_factor": 2, "coarse_until_iter": 6, "densify_until_iter": 0}
     flags |= {"backend": backend, "device": str(device_for(backend)), "lambda_dssim": 0.2}
+    flags["coarse_pixels"] = 100
     flags["rotation_lr"] = 0.0  # a sphere's gradient is only rounding, which Adam would follow
     seen = []
 
