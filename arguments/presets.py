@@ -5,21 +5,21 @@ iterations are stretched alike, except under `original`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_PRESET, PUBLISHED_PRESET = "auto", "original"
 MOST_VIEWS = 400  # that a preset's iterations suit; more views get more in proportion
-# Fewer views than this are overfitted in that many epochs, and get these values against it.
+# With fewer views than this, many Gaussians would fit their noise, the more so in that many epochs.
 FEW_VIEWS, MANY_EPOCHS = 80, 100
-FEW_VIEWS_VALUES = {"dropout": 0.2, "scale_fade": 0.0004, "split_threshold": 0.00027}
+FEW_VIEWS_VALUES = {"split_threshold": 0.00027, "opacity_fade": 0.003, "scale_fade": 0.0004}
 
 
 @dataclass(frozen=True)
 class Preset:
     promise: str
     values: Mapping[str, Any]  # by option name
-    few_views_sh_share: float = 0.02  # --higher_sh_lr_share, beside FEW_VIEWS_VALUES
+    against_overfitting: Mapping[str, Any] = field(default_factory=dict)  # few views, many epochs
 
     @property
     def iterations(self) -> int:
@@ -34,6 +34,8 @@ _BRISK = {
     "rotation_lr": 0.003,
     "cooldown": 0.25,
     "growth_power": 1.0,
+    "split_threshold": 0.0001,
+    "opacity_fade": 0.0015,
     # Each of these acts only where the capture shows the need.
     "adapt_budget": True,
     "clear_fog": True,
@@ -45,9 +47,7 @@ _BRISK = {
 _THOROUGH = {
     **_BRISK,
     "densify_from_iter": 300,
-    "densify_until_iter": 24_000,
-    "densification_interval": 200,
-    "scale_fade": 0.0002,
+    "scale_fade": 0.0001,
     "higher_sh_lr_share": 0.1,
     "position_lr_final": 0.000003,
 }
@@ -57,10 +57,12 @@ PRESETS = {
         "the best model of an ordinary capture, flaws and all",
         {
             **_THOROUGH,
+            "densify_until_iter": 24_000,
+            "densification_interval": 200,
             "budget_factor": 100.0,
-            "split_threshold": 0.00035,
             "coarse_until_iter": 16_000,
         },
+        {"dropout": 0.2, "higher_sh_lr_share": 0.02},
     ),
     "fast": Preset(
         "nearly that, in the least time",
@@ -71,21 +73,27 @@ PRESETS = {
             "densify_until_iter": 4_500,
             "densification_interval": 90,
             "budget_factor": 60.0,
+            "scale_fade": 0.0002,
             "position_lr_final": 0.000005,
             "position_lr_max_steps": 6_000,
             "higher_sh_lr_share": 0.2,
             "sh_degree_interval": 240,
             "coarse_until_iter": 3_240,
         },
-        few_views_sh_share=0.05,
+        {"dropout": 0.2, "higher_sh_lr_share": 0.05},
     ),
     "quality": Preset(
-        "more Gaussians than auto, with time and memory to spare",
+        "twice the steps and Gaussians of auto, with time and memory to spare",
         {
             **_THOROUGH,
-            "budget_factor": 250.0,
-            "coarse_until_iter": 10_500,
+            "iterations": 60_000,
+            "densify_until_iter": 48_000,
+            "densification_interval": 300,
+            "budget_factor": 200.0,
+            "position_lr_max_steps": 60_000,
+            "coarse_until_iter": 27_000,
         },
+        {"dropout": 0.3, "higher_sh_lr_share": 0.01, "split_threshold": 0.0002},
     ),
     PUBLISHED_PRESET: Preset("the published recipe", {}),
 }

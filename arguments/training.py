@@ -100,12 +100,12 @@ class TrainOptions:
             # Fog in the background's own colour costs nothing, until a new view looks through it.
             given = {"random_background": True, "random_background_share": 0.5} | given
             lines.append("Background: random at first, to empty what the photos leave transparent")
-        is_ours = self.optimization.densify == "long_axis"
-        if is_ours and views < FEW_VIEWS and length >= MANY_EPOCHS * views:
-            slower = {"higher_sh_lr_share": PRESETS[run.preset].few_views_sh_share}
-            given = FEW_VIEWS_VALUES | slower | given
-            share = f"{given['dropout']:.0%}"
-            lines.append(f"Few views: each step leaves out {share} of the Gaussians (--dropout)")
+        if self.optimization.densify == "long_axis" and views < FEW_VIEWS:
+            if length >= MANY_EPOCHS * views:
+                given = {**PRESETS[run.preset].against_overfitting, **given}
+                share = f"{given['dropout']:.0%} of the Gaussians"
+                lines.append(f"Few views: each step leaves out {share} (--dropout)")
+            given = FEW_VIEWS_VALUES | given
         return replace(
             self, optimization=build(OptimizationOptions, _recipe(given)), run=run
         ), lines
