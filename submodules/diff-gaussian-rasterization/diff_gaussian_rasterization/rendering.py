@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, get_args
 
 import torch
@@ -110,18 +110,24 @@ class RasterCamera:
         )
         return replace(self, viewmatrix=view, projmatrix=projection, campos=position)
 
-    def settings(self, background: Tensor, **others: Any) -> GaussianRasterizationSettings:
-        """This camera's `GaussianRasterizationSettings`, with any `others` by name."""
-        sizes = (self.height, self.width, self.tanfovx, self.tanfovy)
-        defaults = {"scale_modifier": 1.0, "sh_degree": 0, "prefiltered": False, "debug": False}
+    def settings(
+        self,
+        background: Tensor,
+        *,
+        scale_modifier: float = 1.0,
+        sh_degree: int = 0,
+        prefiltered: bool = False,
+        debug: bool | None = False,
+        antialiasing: bool | None = None,
+        backend: str = "auto",
+        **of_forks: Any,
+    ) -> GaussianRasterizationSettings:
+        """This camera's `GaussianRasterizationSettings`."""
+        lens = (self.height, self.width, self.tanfovx, self.tanfovy)
+        pose = (self.viewmatrix, self.projmatrix, sh_degree, self.campos)
+        switches = (prefiltered, debug, antialiasing, self.near, backend)
         return GaussianRasterizationSettings(
-            *sizes,
-            bg=background,
-            viewmatrix=self.viewmatrix,
-            projmatrix=self.projmatrix,
-            campos=self.campos,
-            near=self.near,
-            **{**defaults, **others},
+            *lens, background, scale_modifier, *pose, *switches, **of_forks
         )
 
 
@@ -195,20 +201,13 @@ def render_gaussians(
     - `kernel_size` is added to the variances on screen. `antialiasing` lowers opacity to make up
       for it: True as in the original, "mip" as in Mip-Splatting.
     """
-    wanted: set[str] = {outputs} if isinstance(outputs, str) else set(outputs)
-    if unknown := wanted - _OUTPUTS:
-        raise ValueError(f"outputs cannot hold '{min(unknown)}': choose from {get_args(Output)}")
+    wanted = frozenset([outputs] if isinstance(outputs, str) else outputs)
     if antialiasing not in (False, True, "mip"):
         raise ValueError(f"antialiasing must be False, True or 'mip', not {antialiasing!r}")
-    cameras = _cameras_of(camera)
-    if len({(each.width, each.height) for each in cameras}) > 1:
-        raise ValueError("The cameras of one call must have one size")
-    batch = () if isinstance(camera, RasterCamera) else (len(cameras),)
+    options = _options(wanted, features_move_geometry, float(kernel_size), antialiasing == "mip")
     dc, shs = sh if isinstance(sh, (tuple, list)) else (None, sh)
     if sh_degree is None:
-        given = sum(x.shape[1] for x in (dc, shs) if isinstance(x, Tensor) and x.dim() == 3)
-        sh_degree = max(math.isqrt(given) - 1, 0)
-    switches = {"sh_degree": sh_degree, "antialiasing": bool(antialiasing), "backend": backend}
+        sh_degree = max(math.isqrt(_coefficients(dc) + _coefficients(shs)) - 1, 0)
     shape = (scales, rotations, covariances)
     inputs = RasterInputs(means, None, opacities, dc, shs, colors, *shape, features)
     inputs = core.checked(inputs, sh_degree, backend, _NAMES)
@@ -216,30 +215,28 @@ def render_gaussians(
     if "normals" in wanted and inputs.scales is None:
         raise ValueError("normals need scales and rotations, not covariances")
 
+    cameras = _cameras_of(camera)
+    batch = () if isinstance(camera, RasterCamera) else (len(cameras),)
+    if batch and len({(each.width, each.height) for each in cameras}) > 1:
+        raise ValueError("The cameras of one call must have one size")
     if background is None:
-        background = _black(means.device)
-    if batch and getattr(background, "ndim", 1) == 2:
+        backgrounds = [_black(means.device)] * len(cameras)
+    elif batch and getattr(background, "ndim", 1) == 2:
         backgrounds = list(checked_setting("background", background, (*batch, 3), means))
     else:
         backgrounds = [checked_setting("background", background, (3,), means)] * len(cameras)
-    rules = MIP_RULES if antialiasing == "mip" else SplatRules()
-    options = RasterOptions(
-        linear_depth=bool(wanted & {"depth", "expected_depth"}),
-        median="median_depth" in wanted,
-        counting=Counting() if "pixel_counts" in wanted else None,
-        steering=None if features_move_geometry else 0,
-        rules=rules._replace(dilation=checked_dilation("kernel_size", kernel_size)),
-    )
-    receivers = {
-        name: means.new_zeros(*batch, len(means), width, requires_grad=True)
-        for name, (_, width) in _RECEIVERS.items()
-        if name in wanted
-    }
+    receivers = {}
+    for name, (_, width) in _RECEIVERS.items():
+        if name in wanted:
+            receivers[name] = means.new_zeros(*batch, len(means), width, requires_grad=True)
+    switches: Any = {"sh_degree": sh_degree, "antialiasing": bool(antialiasing), "backend": backend}
     views = []
     for index, each in enumerate(cameras):
-        own: Any = {_RECEIVERS[n][0]: x[index] if batch else x for n, x in receivers.items()}
+        if receivers:
+            own: Any = {_RECEIVERS[n][0]: x[index] if batch else x for n, x in receivers.items()}
+            inputs = inputs._replace(**own)
         settings = each.settings(backgrounds[index], **switches)
-        views.append(_draw(inputs._replace(**own) if own else inputs, settings, options, wanted))
+        views.append(_draw(inputs, settings, options, wanted))
     if batch:
         views[0] = {name: torch.stack([view[name] for view in views]) for name in views[0]}
     return Rendering(**views[0], _receivers=receivers)
@@ -265,6 +262,24 @@ def screen_radii(
     return radii[0] if isinstance(camera, RasterCamera) else torch.stack(radii)
 
 
+@lru_cache(maxsize=16)
+def _options(outputs: frozenset[str], steers: bool, kernel_size: float, mip: bool) -> RasterOptions:
+    if unknown := outputs - _OUTPUTS:
+        raise ValueError(f"outputs cannot hold '{min(unknown)}': choose from {get_args(Output)}")
+    rules = MIP_RULES if mip else SplatRules()
+    return RasterOptions(
+        linear_depth=bool(outputs & {"depth", "expected_depth"}),
+        median="median_depth" in outputs,
+        counting=Counting() if "pixel_counts" in outputs else None,
+        steering=None if steers else 0,
+        rules=rules._replace(dilation=checked_dilation("kernel_size", kernel_size)),
+    )
+
+
+def _coefficients(sh: object) -> int:
+    return sh.shape[1] if isinstance(sh, Tensor) and sh.ndim == 3 else 0
+
+
 @cache
 def _black(device: torch.device) -> Tensor:
     """Made once, since the host bounds a call."""
@@ -283,7 +298,9 @@ def _placed(world_to_camera: Tensor, lens: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _cameras_of(camera: RasterCamera | Sequence[RasterCamera]) -> Sequence[RasterCamera]:
-    cameras = camera if isinstance(camera, Sequence) else [camera]
+    if isinstance(camera, RasterCamera):
+        return [camera]
+    cameras = camera if isinstance(camera, Sequence) else []
     if not cameras or not all(isinstance(each, RasterCamera) for each in cameras):
         raise ValueError(
             "camera must be a RasterCamera, or a list of one or more. RasterCamera.of() makes one "
