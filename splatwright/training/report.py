@@ -208,7 +208,7 @@ def _compare(
         refined = trainer.refined(view)
         in_full = with_depth or view.has_alpha
         frame = renderer.render(refined.pinhole, background, depth_and_alpha=in_full)
-        frame = frame._replace(color=trainer.scored_image(view, frame))
+        frame = frame._replace(color=trainer.scored_image(refined, frame))
         comparison = compare_frame(refined, frame, pixels, background, right_half)
         if not comparison.is_hidden:
             yield comparison

@@ -12,6 +12,7 @@ Each value of the render is multiplied by 2 to the power of a sum of 15 terms:
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,21 +33,31 @@ _TONE_SLOPE, _TONE_BEND = 3.5, 0.7
 
 def apply_appearance(image: Tensor, values: Sequence[float], alpha: Tensor | None = None) -> Tensor:
     """Return [3, H, W] under these factors of the terms. Where `alpha` is 0 it stays as it is."""
-    # The host bounds scoring, so it sums the terms of the place into five products of two sides.
-    (_, height, width), factors = image.shape, np.asarray(values, float)
+    tone, (line, bend) = _tone(image), values[TONE]
+    columns, rows, channels = _tables(tuple(values), *image.shape[1:], image.dtype, image.device)
+    exponent = (rows * columns).sum(0) + channels
+    exponent = exponent.add(tone, alpha=line).addcmul(tone, tone, value=_TONE_BEND * bend)
+    return image * (exponent if alpha is None else exponent * alpha).exp2()
+
+
+@lru_cache(maxsize=1)
+def _tables(
+    values: tuple[float, ...], height: int, width: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the terms of the place as five products [5, 1, W] and [5, H, 1], and each channel's.
+
+    Launches bound a GPU's scoring, so the host sums what it can.
+    """
+    factors = np.array(values, float)
     across, down = (_along_side(n, np.hypot(width, height)) for n in (width, height))
-    waves = np.r_[factors[EXPOSURE], factors[LOCAL_TONE]].reshape(3, 3) @ across[:3]
+    waves = np.append(factors[EXPOSURE], factors[LOCAL_TONE]).reshape(3, 3) @ across[:3]
     second, fourth = factors[VIGNETTING]
     waves[0] += (second + fourth * across[3]) * across[3]
     across = np.vstack([waves, second + 2 * fourth * across[3], np.full(width, fourth)])
-    line, bend = factors[TONE] * [1, _TONE_BEND]
-    flat = np.r_[factors[WHITE_BALANCE] @ _BALANCES - bend, 0, 0]
-    table = np.column_stack([across, np.vstack([down, down[3] ** 2]), flat])
-    columns, rows, channels = image.new_tensor(table).split([width, height, 1], dim=1)
-    tone = _tone(image)
-    exponent = (rows[:, :, None] * columns[:, None]).sum(0) + channels[:3, None]
-    exponent = exponent.add(tone, alpha=line).addcmul(tone, tone, value=bend)
-    return image * (exponent if alpha is None else exponent * alpha).exp2()
+    flat = factors[WHITE_BALANCE] @ _BALANCES - _TONE_BEND * factors[TONE][1]
+    parts = across[:, None], np.vstack([down, down[3] ** 2])[..., None], flat[:, None, None]
+    columns, rows, channels = (torch.from_numpy(part).to(device, dtype) for part in parts)
+    return columns, rows, channels
 
 
 def _along_side(count: int, diagonal: float) -> np.ndarray:
