@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
+import google_crc32c
 import numpy as np
 import psutil
 import torch
@@ -19,7 +21,6 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from diff_gaussian_rasterization.fused.step import StepLosses
@@ -29,7 +30,6 @@ from splatwright.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-# TensorBoard takes its checksums in Python, at a few MB/s, so what we log is kept small.
 LOGGED_EVERY = 10  # iterations
 LONGEST_IMAGE_SIDE = 512
 
@@ -43,14 +43,14 @@ _NARROW_BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 class EventLog:
     """The TensorBoard log. If it cannot be written, the run warns and goes on without it.
 
-    TensorBoard's `EventFileWriter` would import TensorFlow if it is there, and start a thread that
-    takes the interpreter from the loop. Its `RecordWriter` does neither.
+    TensorBoard's own writer would import TensorFlow if it is there, start a thread that takes the
+    interpreter from the loop, and take its checksums in Python, at a few MB/s.
     """
 
     def __init__(self, folder: Path | None, first_iteration: int) -> None:
         """Open a log in `folder`. With None for a folder, nothing is written."""
         self._path = folder and folder / f"{EVENTS_PREFIX}{time.time_ns()}.{os.getpid()}"
-        self._writer: RecordWriter | None = None
+        self._writer: BinaryIO | None = None
         self._add(0, file_version="brain.Event:2")
         # This makes TensorBoard forget what an interrupted run logged past its checkpoint.
         self._add(first_iteration, session_log=SessionLog(status=SessionLog.START))
@@ -112,14 +112,23 @@ class EventLog:
             return
         event = Event(wall_time=at or time.time(), step=iteration, **content)
         try:
-            self._writer = self._writer or RecordWriter(self._path.open("xb"))
-            self._writer.write(event.SerializeToString())
+            self._writer = self._writer or self._path.open("xb")
+            self._writer.write(_record(event.SerializeToString()))
             self._writer.flush()
         except OSError as error:
             log.warning(
                 f"Cannot write {self._path}: {error.strerror}. Training goes on without it."
             )
             self._path = None
+
+
+def _record(data: bytes) -> bytes:
+    """Return a TFRecord: the length and the data, each followed by its masked checksum."""
+    record = b""
+    for part in (len(data).to_bytes(8, "little"), data):
+        crc = google_crc32c.value(part)
+        record += part + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+    return record
 
 
 class Progress:
