@@ -93,7 +93,7 @@ def rasterization(
     means = shape.means3D
     # A camera is made of many tiny operations, which the host does quicker than it launches them.
     poses = viewmats if viewmats.requires_grad else viewmats.cpu()
-    switches = {"antialiasing": rasterize_mode == "antialiased", "backend": backend}
+    switches: Any = {"antialiasing": rasterize_mode == "antialiased", "backend": backend}
     black, views, lenses = means.new_zeros(3), [], []
     for pose, ((fx, _, cx), (_, fy, cy), _) in zip(poses, Ks.tolist()):
         camera = RasterCamera.pinhole(pose, width, height, fx, fy, cx, cy, near_plane)

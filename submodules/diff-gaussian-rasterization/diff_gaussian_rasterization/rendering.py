@@ -123,11 +123,23 @@ class RasterCamera:
         **of_forks: Any,
     ) -> GaussianRasterizationSettings:
         """This camera's `GaussianRasterizationSettings`."""
-        lens = (self.height, self.width, self.tanfovx, self.tanfovy)
-        pose = (self.viewmatrix, self.projmatrix, sh_degree, self.campos)
-        switches = (prefiltered, debug, antialiasing, self.near, backend)
         return GaussianRasterizationSettings(
-            *lens, background, scale_modifier, *pose, *switches, **of_forks
+            self.height,
+            self.width,
+            self.tanfovx,
+            self.tanfovy,
+            background,
+            scale_modifier,
+            self.viewmatrix,
+            self.projmatrix,
+            sh_degree,
+            self.campos,
+            prefiltered,
+            debug,
+            antialiasing,
+            self.near,
+            backend,
+            **of_forks,
         )
 
 
