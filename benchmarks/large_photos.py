@@ -1,33 +1,51 @@
-"""Times convert.py's stages on a capture's photos, enlarged to 12 megapixels."""
+"""Times convert.py on a capture enlarged to 12-megapixel photos, or to a 4K video."""
 
 import argparse
-import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import av
 from PIL import Image
 
-from splatwright.commands import convert
+from benchmarks.poses import timed_conversion
+
+
+def enlarge_photos(photos: list[Path], folder: Path) -> Path:
+    def enlarge(path: Path) -> None:
+        with Image.open(path) as photo:
+            zoom = (12e6 / (photo.width * photo.height)) ** 0.5
+            large = photo.resize((round(zoom * photo.width), round(zoom * photo.height)))
+        large.save(folder / f"{path.stem}.jpg", quality=95)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(enlarge, photos))
+    return folder
+
+
+def enlarge_video(video: Path, target: Path) -> Path:
+    """At a phone's 45 Mbit/s."""
+    with av.open(video) as source, av.open(target, "w") as large:
+        stream = large.add_stream("h264", 30, {"preset": "superfast", "b": "45M"})
+        stream.width, stream.height = 3840, 2160
+        for frame in source.decode(video=0):
+            frame.pts = None
+            large.mux(stream.encode(frame))
+        large.mux(stream.encode())
+    return target
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of overlapping photos")
-    parser.add_argument("--count", type=int, default=100, help="how many of them to take")
+    parser.add_argument("source", type=Path, help="a folder of overlapping photos, or a video")
+    parser.add_argument("--count", type=int, default=100, help="how many of the photos to take")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-
-        def enlarge(path: Path) -> None:
-            with Image.open(path) as photo:
-                zoom = (12e6 / (photo.width * photo.height)) ** 0.5
-                large = photo.resize((round(zoom * photo.width), round(zoom * photo.height)))
-            large.save(Path(folder, f"{path.stem}.jpg"), quality=95)
-
-        list(pool.map(enlarge, sorted(args.photos.iterdir())[: args.count]))
-        convert.main(["-s", folder])
-        report = json.loads(Path(folder, "convert.json").read_text())
-    print(f"Placed {report['placed']} of {report['photos']}. Seconds: {report['seconds']}")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scene:
+        if args.source.is_dir():
+            large = enlarge_photos(sorted(args.source.iterdir())[: args.count], Path(folder))
+        else:
+            large = enlarge_video(args.source, Path(folder, "large.mp4"))
+        timed_conversion(args.source.name, large, Path(scene), [], {})
 
 
 if __name__ == "__main__":

@@ -150,6 +150,14 @@ def _report(
     print(line, "\n ", ", ".join(f"{stage} {s:.1f}" for stage, s in run[1].items()), flush=True)
 
 
+def timed_conversion(title: str, source: Path, scene: Path, flags: list[str], true: dict) -> int:
+    """Converts in a fresh process and prints the figures. Returns the number of photos."""
+    run = _run(_CONVERT, ["False", "-s", str(source), "-o", str(scene), *flags], None)
+    offered = sum(path.is_file() for path in (scene / "distorted/images").rglob("*"))
+    _report(title, run, scene, offered, true)
+    return offered
+
+
 def measure(source: Path, work: Path, args: argparse.Namespace, flags: list[str]) -> None:
     title = source.name
     if title.startswith("aerial:"):
@@ -165,12 +173,10 @@ def measure(source: Path, work: Path, args: argparse.Namespace, flags: list[str]
             shutil.copyfile(path, source / names[path.name])
         true = {names[name]: pose for name, pose in true.items()}
     scene = args.keep / title if args.keep else work / "scene"
-    convert = ["-s", str(source), *flags, "-o"]
-    run = _run(_CONVERT, ["False", *convert, str(scene)], None)
-    offered = sum(path.is_file() for path in (scene / "distorted/images").rglob("*"))
-    _report(title, run, scene, offered, true)
+    offered = timed_conversion(title, source, scene, flags, true)
     if args.float64:
-        seconds = _run(_CONVERT, ["True", *convert, str(work / "timed")], None)[1]
+        again = ["-s", str(source), "-o", str(work / "timed"), *flags]
+        seconds = _run(_CONVERT, ["True", *again], None)[1]
         share = seconds["float64"] / sum(seconds.values())
         print(f"  float64: {seconds['float64']:.2f} s, {share:.0%} of the time in torch")
     for name, posed in {"these": scene, "the given": given}.items() if args.psnr else ():
