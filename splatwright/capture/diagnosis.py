@@ -44,6 +44,8 @@ def causes_of(solution: Solution, paths: Sequence[Path]) -> dict[int, str]:
     def cause(index: int) -> str:
         if solution.part[index] > 0:
             return "separate part"
+        if solution.dropped.get(index) == "turns":
+            return "turning on the spot"
         if solution.features[index] < _FEWEST_FEATURES:
             return "no detail"
         if _sharpness(paths[index]) < _BLURRED * usual_sharpness():

@@ -10,7 +10,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from os.path import relpath
@@ -162,8 +162,12 @@ def _convert(capture: Capture, options: ConvertOptions) -> None:
 
 def _run(stage: Stage, capture: Capture, options: ConvertOptions) -> None:
     """Run a stage within --vram_budget. What does not fit the GPU is done on the CPU."""
-    budget = within_budget(device_for(options), options.vram_budget)
-    with budget, suppress(torch.cuda.OutOfMemoryError):
+    device, threads = device_for(options), torch.get_num_threads()
+    with ExitStack() as stack, suppress(torch.cuda.OutOfMemoryError):
+        stack.enter_context(within_budget(device, options.vram_budget))
+        if device.type == "cuda":  # The CPU's tensors are then tiny: its threads would only spin.
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
         return stage.run(capture, options, _emptied(capture.scene / stage.work))
     log.warning("The GPU memory that is free or allowed is too little. Going on with the CPU.")
     stage.run(capture, replace(options, no_gpu=True), _emptied(capture.scene / stage.work))

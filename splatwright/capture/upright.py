@@ -62,7 +62,8 @@ def upright(part: Part, positions: dict[str, np.ndarray]) -> tuple[Part, bool]:
     up = _up(part)
     ahead = level_direction(up)
     rotation = np.array([np.cross(ahead, up), -up, ahead])
-    part = _moved(part, _Similarity(1, rotation, -rotation @ part.centres.mean(0)))
+    scale = _usual_scale(part, rotation)
+    part = _moved(part, _Similarity(scale, rotation, -scale * rotation @ part.centres.mean(0)))
     # A straight path, or one without sure altitudes, still gives scale and heading.
     if not (level := _fit(part.centres[:, ::2], fixes[:, ::2])):
         return part, False
@@ -71,6 +72,18 @@ def upright(part: Part, positions: dict[str, np.ndarray]) -> tuple[Part, bool]:
     drops = fixes[:, 1] - level.scale * part.centres[:, 1]
     shift[1] = 0 if np.isnan(drops).all() else np.nanmedian(drops)
     return _moved(part, _Similarity(level.scale, rotation, shift)), True
+
+
+def _usual_scale(part: Part, rotation: np.ndarray) -> float:
+    """COLMAP's: the middle 80% of the cameras fill a box whose diagonal is 10.
+
+    It matters to trainers, whose near plane at 0.2 keeps floaters off the lens. On a long path that
+    plane would cut the subject, so the points stay a median of 2 away.
+    """
+    low, high = np.percentile(part.centres @ rotation.T, [10, 90], axis=0)
+    size = max(np.linalg.norm(high - low), np.ptp(part.centres, axis=0).max() / 4)
+    sights = part.points[part.seen_point[::7]] - part.centres[part.seen_by[::7]]
+    return float(max(10 / size, 2 / np.median(np.linalg.norm(sights, axis=1))))
 
 
 def _moved(part: Part, move: _Similarity) -> Part:

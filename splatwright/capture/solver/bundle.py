@@ -28,12 +28,15 @@ from splatwright.capture.solver.arrays import (
 from splatwright.capture.solver.reconstruction import Reconstruction
 
 MOST_DENSE_NODES = 400  # on a CPU; twice as many on a GPU
+FEWEST_TO_CALIBRATE = 10  # photos that tell a principal point, or a change of zoom
 _MOST_STEPS = 40
 _GROUP = 16  # terms of a block that one matrix product sums
 # A lens number this far from its first guess costs as much as one typical error. That holds
 # what few photos, or a flat scene, leave open.
 _LENS_SPREAD = (0.1, 0.001, 0.02, 0.01, 0.0002, 0.0002)
 _FISHEYE_SPREAD = (0.1, 0.001, 0.02, 0.005, 0.001, 0.0005)
+_SHIFT_SPREAD = 20  # pixels
+_LENT = slice(1, 4, 2)  # the aspect and k2, whose places in a node the principal point borrows
 
 
 class _BlockSums:
@@ -64,7 +67,12 @@ class _BlockSums:
 
 
 def linearise(
-    model: Reconstruction, features: Tensor, points: Tensor, scale: float, cameras: bool
+    model: Reconstruction,
+    features: Tensor,
+    points: Tensor,
+    scale: float,
+    cameras: bool,
+    centring: bool = False,
 ) -> Tensor:
     """[2, 16, n] weighted derivatives by turn, centre, lens and point, then the residuals.
 
@@ -79,6 +87,8 @@ def linearise(
     columns = [by_point, miss[:, None]]
     if cameras:
         by_lens = optics.lens_slopes(local, lens, graph.kind(features), pixels)
+        if centring:
+            by_lens[:, _LENT] = torch.eye(2, device=by_lens.device)[..., None]
         columns = [cross(local[None], slopes, 1), -by_point, by_lens, *columns]
     weight = weight * (1 + miss.square().sum(0) * (weight / scale) ** 2).rsqrt()
     return torch.cat(columns, 1).mul_(weight).nan_to_num_(0, 0, 0)
@@ -113,14 +123,23 @@ def _refit(
 
 
 class Bundle:
-    """Adjusts the `moving` photos to the `chosen` points. It leaves `model.points` as they are."""
+    """Adjusts the `moving` photos to the `chosen` points. It leaves `model.points` as they are.
+
+    `centring` fits the principal points too, and holds two other numbers of each lens for that.
+    """
 
     def __init__(
-        self, model: Reconstruction, moving: Tensor, chosen: Tensor, longest: int, batch: int
+        self,
+        model: Reconstruction,
+        moving: Tensor,
+        chosen: Tensor,
+        longest: int,
+        batch: int,
+        centring: bool = False,
     ) -> None:
         graph, (features, point) = model.graph, model.observations(chosen)
         point, order = point.sort(stable=True)
-        self._model, self._features = model, features[order]
+        self._model, self._features, self._centring = model, features[order], centring
         # A track costs its length squared, so long ones are dealt out into several.
         pieces = (count_by(point, len(chosen)) + longest - 1) // longest
         self._point = starts(pieces)[point] + ranks(point, len(chosen)) % pieces[point]
@@ -136,7 +155,11 @@ class Bundle:
 
         poses = (moving & ~model.held)[self._photos, None].expand(-1, 6)
         shared = count_by(graph.lens[model.placed & ~moving], graph.free.shape[1]) > 0
-        self._free = torch.cat([poses, (graph.free & ~shared).T[self._lenses]])
+        free = graph.free & ~shared
+        if centring:  # Not a pinhole's: its pixels are kept, and other trainers want them centred.
+            shown_by = count_by(graph.lens[model.placed], len(shared))
+            free[_LENT] = free[2] & (shown_by >= FEWEST_TO_CALIBRATE)
+        self._free = torch.cat([poses, free.T[self._lenses]])
 
         each = torch.arange(len(node), device=node.device)
         self._photo_sums = _BlockSums(node, each, each, len(node), batch)
@@ -151,7 +174,12 @@ class Bundle:
 
         kinds = max_by(graph.kinds, graph.lens, graph.free.shape[1])[self._lenses]
         spreads = graph.xy.new_tensor([_LENS_SPREAD, _FISHEYE_SPREAD, _FISHEYE_SPREAD])
+        if centring:
+            spreads[:, _LENT] = _SHIFT_SPREAD
         self._firmness = spreads[kinds] ** -2
+
+    def hold_centres(self) -> None:
+        self._free[: len(self._photos), 3:] = False
 
     def adjust(self, scale: float, tolerance: float) -> Reconstruction:
         """Stops once a step gains less than `tolerance` of the cost; later steps must gain more."""
@@ -180,8 +208,8 @@ class Bundle:
         # Medians, since a photo with a wrong pose may fly off.
         turn = rotation_by((2 * axes / (1 + turns.diagonal().sum(1, True))).median(0).values)
         old, new = first.centres[photos], model.centres[photos] @ turn.T
-        spans = [(c - c.roll(len(c) // 2, 0)).square().sum(1) + 1e-20 for c in (old, new)]
-        new *= (spans[0] / spans[1]).median().sqrt()
+        was, now = (torch.pdist(c[:: 1 + len(c) // 64]) for c in (old, new))
+        new *= (was / now).masked_fill(was < was.mean() / 2, torch.nan).nanmedian().nan_to_num(1)
         model.centres[photos] = new + (old - new).median(0).values
         model.rotations[photos] @= turn.T
         return model
@@ -195,7 +223,10 @@ class Bundle:
         return self._firmness * min(scale, 1) ** 2
 
     def _offsets(self, model: Reconstruction) -> Tensor:
-        return (model.lenses - model.graph.guess).T[self._lenses]
+        offsets = model.lenses - model.graph.guess
+        if self._centring:
+            offsets[_LENT] = model.graph.shift
+        return offsets.T[self._lenses]
 
     def _cost(self, model: Reconstruction, points: Tensor, scale: float) -> float:
         errors = model.errors(self._features, take(points, self._point))
@@ -207,7 +238,7 @@ class Bundle:
         self, model: Reconstruction, points: Tensor, scale: float, damping: float
     ) -> tuple[Reconstruction, Tensor]:
         point, photos, nodes = self._point, len(self._photos), self._nodes
-        rows = linearise(model, self._features, take(points, point), scale, cameras=True)
+        rows = linearise(model, self._features, take(points, point), scale, True, self._centring)
         root, whitened, gradient = _eliminate(rows, point, points.shape[1], damping)
         left_over = rows[:, -1:] - times(whitened.transpose(0, 1), take(gradient, point))
         own = self._photo_sums(torch.cat([rows[:, :12], left_over], 1))
@@ -232,8 +263,11 @@ class Bundle:
         rotations = model.rotations.clone()
         rotations[self._photos] = rotation_by(step[:photos, :3]) @ rotations[self._photos]
         centres = model.centres.index_add(0, self._photos, step[:photos, 3:])
-        lenses = model.lenses.index_add(1, self._lenses, step[photos:].T)
-        moved = replace(model, rotations=rotations, centres=centres, lenses=lenses)
+        change = torch.zeros_like(model.lenses).index_copy_(1, self._lenses, step[photos:].T)
+        moved = replace(model, rotations=rotations, centres=centres)
+        if self._centring:
+            moved.graph, change[_LENT] = model.graph.shifted(change[_LENT]), 0
+        moved.lenses = model.lenses + change
         return moved, points - times(root, gradient)[:, 0]
 
 

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from splatwright.capture.solver.arrays import count_by, cross, runs, sum_by, take, unit
-from splatwright.capture.solver.bundle import linearise
+from splatwright.capture.solver.bundle import Bundle, linearise, refit_points
 from splatwright.capture.solver.pairs import groups
 from splatwright.capture.solver.reconstruction import Graph, Reconstruction
 from splatwright.capture.solver.resection import FEWEST_POINTS
-from splatwright.capture.solver.tracks import meet
+from splatwright.capture.solver.tracks import meet, thinned
 
 FEWEST_PHOTOS = 3
 _MOST_UNCERTAINTY = 3  # pixels
 _MOST_FOCAL_UNCERTAINTY = 0.015
+_LONGEST_FOCAL = 6  # in longer sides
 _MISSED_BY = math.radians(0.7)
 _MOST_CONTRADICTION = 0.15
 _LEAST_PLACED = 0.9
@@ -87,6 +88,11 @@ def _mean_errors(model: Reconstruction) -> tuple[Tensor, Tensor]:
     return seen, sums / seen
 
 
+def mean_error(model: Reconstruction) -> float:
+    """Each photo counts the same, since those that fit badly see few points."""
+    return float(_mean_errors(model)[1].nanmean())
+
+
 def _uncertainty(model: Reconstruction) -> Tensor:
     """How far each photo's corners may be off, if its points are off by a pixel."""
     graph, photos = model.graph, len(model.placed)
@@ -123,6 +129,28 @@ def _focal_uncertainty(model: Reconstruction) -> Tensor:
     )
     variance = torch.linalg.inv_ex(normal.permute(2, 0, 1)).inverse[:, 6, 6]
     return variance.abs().sqrt().nan_to_num(1) * alone
+
+
+def only_turns(model: Reconstruction, flat: Tensor, batch: int) -> bool:
+    """Whether cameras that all stand on one spot fit about as well. `flat` is of the pairs.
+
+    Under a wrong focal length, turning on the spot passes for a walk along a wall.
+    """
+    graph, trial, chosen = model.graph, model.copy(), thinned(model, 16)
+    matches = graph.pair_matches * model.placed[graph.pairs].all(0)
+    if model.held.any() or (matches * flat).sum() < 0.9 * matches.sum():
+        return False
+    features, point = model.observations()
+    trial.points = unit(sum_by(model.rays(features)[1], point, len(chosen)), 0)
+    trial.centres.zero_()
+    for scale in (100, 10, 1, 0.1):
+        bundle = Bundle(trial, trial.placed, chosen, 12, batch)
+        bundle.hold_centres()
+        trial = bundle.adjust(scale, 1e-3)
+        refit_points(trial, chosen, scale, 3)
+    # An endless focal length would make a turn of any walk along a wall.
+    is_likely = trial.lenses[0].exp().max() < _LONGEST_FOCAL * 2 * graph.xy.abs().max()
+    return bool(is_likely) and trial.median_error(chosen) < 2 * model.median_error(chosen) + 0.05
 
 
 def explained(model: Reconstruction) -> int:

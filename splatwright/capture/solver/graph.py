@@ -98,6 +98,7 @@ def make_graph(
         lens=lens,
         guess=guess,
         free=used.new_tensor(free).T.contiguous(),
+        shift=torch.zeros_like(guess[:2]),
         kinds=lens.new_tensor(kinds),
         only_kind=kinds[0] if len(set(kinds)) == 1 else None,
     )
@@ -139,21 +140,23 @@ def make_part(
     placed = [photos[index] for index in where(model.placed).tolist()]
     colors = matched.colors.flatten(0, 1)[slots[features]].T.float()
     colors = sum_by(colors, point, model.points.shape[1]) / model.track_lengths()
+    graph = model.graph
+    table = take(torch.cat([model.lenses, graph.shift, graph.free[:1]]), graph.lens[model.placed])
     fitted = [
-        optics.with_numbers(lens, numbers, _pixel(lens)) if free else lens
-        for lens, numbers, free in zip(lenses, _array(model.lenses.T), model.graph.free[0].tolist())
+        optics.with_numbers(lens, row[:-1], _pixel(lens)) if row[-1] else lens
+        for lens, row in zip((lenses[photo.lens] for photo in placed), _array(table.T))
     ]
     left, _, right = np.linalg.svd(_array(model.rotations[model.placed]))
     found = zip(left @ right, _array(model.centres[model.placed]))
     rotations, centres = zip(*(photo.pose or pose for photo, pose in zip(placed, found)))
     return Part(
         [photo.name for photo in placed],
-        [fitted[photo.lens] for photo in placed],
+        fitted,
         np.array(rotations),
         np.array(centres),
         _array(model.points.T),
         colors.T.round().byte().cpu().numpy(),
-        (model.placed.cumsum(0) - 1)[model.graph.photo[features]].cpu().numpy(),
+        (model.placed.cumsum(0) - 1)[graph.photo[features]].cpu().numpy(),
         point.cpu().numpy(),
         _array(matched.keypoints.flatten(0, 1)[slots[features], :2]),
     )

@@ -6,19 +6,21 @@ That is as careful as an incremental mapper, but takes tens of batched steps, no
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from splatwright.capture.solver.arrays import count_by, max_by, runs, sum_by, take
-from splatwright.capture.solver.bundle import Bundle, refit_points
+from splatwright.capture.solver.arrays import count_by, max_by, runs, sum_by, take, where
+from splatwright.capture.solver.bundle import FEWEST_TO_CALIBRATE, Bundle, refit_points
 from splatwright.capture.solver.checks import (
     FEWEST_PHOTOS,
     contradicted,
     contradictions,
     failed_photos,
+    mean_error,
+    only_turns,
     pair_agreement,
 )
 from splatwright.capture.solver.effort import Effort
@@ -37,12 +39,18 @@ class _Adjustment(NamedTuple):
     longest: int  # track
     scale: float | None  # of the loss, in pixels; None goes by the median error
     tolerance: float
+    centring: bool = False
 
 
 _ROUGH = _Adjustment((16,), 12, 1.5, 0.01)
 # Even this thins the tracks. The errors of short ones in crowded spots are alike, as from a flaw of
 # the lens, and by their number they would bend the model against the long ones.
 _EXACT = _Adjustment((1, 4, 16), 32, None, 2e-4)
+_TRIAL = _Adjustment((16,), 12, None, 5e-4)
+_CENTRING = _TRIAL._replace(centring=True)
+_SAMPLE = 80  # photos, at most
+_LEAST_ZOOM = 0.01  # the spread of the focal lengths
+_CLEAR_GAIN = 0.06  # of the error
 
 
 @dataclass
@@ -144,6 +152,45 @@ class Mapper:
                 prune(model, _TIGHT)
         return model
 
+    def with_depth(self, models: list[Reconstruction], flat: Tensor) -> list[Reconstruction]:
+        """Without those that turning on the spot explains."""
+        turning = [only_turns(model, flat, self.effort.batch) for model in models]
+        for model in compress(models, turning):
+            self.dropped |= dict.fromkeys(where(model.placed).tolist(), "turns")
+        return [model for model, turns in zip(models, turning, strict=True) if not turns]
+
+    def recalibrated(self, model: Reconstruction, loose: Tensor) -> Reconstruction:
+        """A finished model with freer lenses, if a sample of its photos fits those clearly better.
+
+        A principal point may lie off the middle, and a zoom may change with no tag to say so. Each
+        looks much like a move of the camera, so a small gain may be any other flaw's.
+        """
+        if (count := int(model.placed.sum())) < FEWEST_TO_CALIBRATE:
+            return model
+        sample, rank, stride = model.copy(), model.placed.cumsum(0), min(1 + count // _SAMPLE, 4)
+        sample.placed &= (rank % stride == 0) & (rank <= stride * _SAMPLE)
+        prune(sample, _TIGHT)
+        if self._points_seen(sample)[sample.placed].median() < 4 * FEWEST_POINTS:
+            return model
+        kinds = (sample, _TRIAL), (sample, _CENTRING), (sample.with_own_lenses(), _TRIAL)
+        trials = [self._adjust(start, start.placed, how) for start, how in kinds]
+        plain, centred, zoomed = map(mean_error, trials)
+        if not (trials[2].lenses - trials[2].graph.guess)[0, sample.placed].std() > _LEAST_ZOOM:
+            zoomed = plain
+        if not min(centred, zoomed) < (1 - _CLEAR_GAIN) * plain:
+            return model
+        trial, errors = model, [mean_error(model)]
+        for _ in range(4):
+            if centred < zoomed:  # That holds two numbers which `finish` fits, so they take turns.
+                trial = self._adjust(trial, trial.placed, _CENTRING)
+            else:  # Anew each time, or the first guess would hold back a long zoom.
+                trial = self._adjust(trial.with_own_lenses(), trial.placed, _TRIAL)
+            trial = self.finish(self._grow(trial, loose))
+            errors.append(mean_error(trial))
+            if not errors[-1] < 0.97 * errors[-2]:
+                break
+        return trial if errors[-1] < (1 - _CLEAR_GAIN) * errors[0] else model
+
     def _close_loops(self, model: Reconstruction) -> Reconstruction:
         """Where waves meet, drift keeps their tracks apart. Joining them must explain more."""
         for _ in range(3):
@@ -177,7 +224,7 @@ class Mapper:
             if (lengths * chosen).sum() <= self.effort.observations:
                 break
         if chosen.any():
-            bundle = Bundle(model, photos, chosen, how.longest, self.effort.batch)
+            bundle = Bundle(model, photos, chosen, how.longest, self.effort.batch, how.centring)
             scale = how.scale or max(1.5 * bundle.noise(), 0.02)
             model = bundle.adjust(scale, how.tolerance)
             refit_points(model, seen, scale, 2)

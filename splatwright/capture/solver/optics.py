@@ -1,7 +1,7 @@
 """The lens that the solver fits: six numbers, which cover COLMAP's common models.
 
 They are the logarithms of fx and of fy / fx, then k1 and k2, then p1 and p2 or, for a fisheye, k3
-and k4. The principal point is held, since moving it looks like turning the camera.
+and k4. Pixels count from the principal point.
 
 A panorama counts as a perfect fisheye that looks straight up. That has no seam, and fails only
 straight down, where no features are taken.
@@ -41,9 +41,11 @@ def numbers_of(lens: Lens, pixel: float) -> list[float]:
 
 
 def with_numbers(lens: Lens, numbers: np.ndarray, pixel: float) -> Lens:
-    fx, fy = np.exp(numbers[:2].cumsum()) * pixel
+    """`numbers` are the six, then the principal point's shift."""
+    fx, fy = (np.exp(numbers[:2].cumsum()) * pixel).tolist()
+    cx, cy = (numbers[6:] * pixel + (lens.cx, lens.cy)).tolist()
     terms = tuple(numbers[2 : 2 + MODELS[lens.model].terms].tolist())
-    return replace(lens, fx=float(fx), fy=float(fy), terms=terms)
+    return replace(lens, fx=fx, fy=fy, cx=cx, cy=cy, terms=terms)
 
 
 def project(local: Tensor, lens: Tensor, kind: Kind) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,11 +29,16 @@ class Graph:
     lens: Tensor  # [photos]
     guess: Tensor  # [6, lenses]; see optics.py
     free: Tensor  # [6, lenses] bool
+    shift: Tensor  # [2, lenses]: how far the principal points have moved from the first guess
     kinds: Tensor  # [photos]; see optics.py
     only_kind: int | None  # if all are of one
 
     def kind(self, features: Tensor) -> optics.Kind:
         return self.kinds[self.photo[features]] if self.only_kind is None else self.only_kind
+
+    def shifted(self, by: Tensor) -> Graph:
+        """With the principal points moved by [2, lenses] pixels."""
+        return replace(self, xy=self.xy - take(by, self.lens[self.photo]), shift=self.shift + by)
 
 
 @dataclass
@@ -59,6 +64,14 @@ class Reconstruction:
     def copy(self) -> Reconstruction:
         graph, *tensors = vars(self).values()
         return Reconstruction(graph, *(tensor.clone() for tensor in tensors))
+
+    def with_own_lenses(self) -> Reconstruction:
+        """Each photo gets a copy of its lens, with the fitted focal length as its first guess."""
+        graph, own = self.graph, torch.arange(len(self.placed), device=self.placed.device)
+        tables = self.lenses, torch.cat([self.lenses[:1], graph.guess[1:]]), graph.free, graph.shift
+        lenses, guess, free, shift = (take(table, graph.lens) for table in tables)
+        graph = replace(graph, lens=own, guess=guess, free=free, shift=shift)
+        return replace(self, graph=graph, lenses=lenses).copy()
 
     def observations(self, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The features that have a point, or one of those that `among` marks, and their points."""
@@ -94,3 +107,7 @@ class Reconstruction:
         miss = optics.project(local, lens, kind) - take(self.graph.xy, features)
         errors = miss.square().sum(0).sqrt().nan_to_num(1e4, 1e4)
         return errors.masked_fill((local[2] <= 0) & (kind == optics.FLAT), 1e4)
+
+    def median_error(self, among: Tensor | None = None) -> float:
+        features, point = self.observations(among)
+        return float(self.errors(features, take(self.points, point)).median())

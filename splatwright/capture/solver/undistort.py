@@ -21,6 +21,7 @@ from scene.errors import UserError
 from scene.images.decoding import open_image, rgba_array
 from scene.images.faces import face_axes, faces_of
 from scene.images.lenses import PANORAMA, Warp, project
+from scene.images.ring import host_block
 from scene.readers.conversion import MASKS_FOLDER
 from scene.view import Lens
 from splatwright.capture.photo_input import exposure_tags, remove_metadata, save_image, threads_for
@@ -116,9 +117,8 @@ def undistort_images(
             if grids is not None:
                 tags = exposure_tags(image.getexif())
                 if not hasattr(own, "room"):  # Fresh pages would cost more than the copies do.
-                    own.room = np.ones(
-                        max(4 * image.width * image.height, 2 * grids.numel()), np.uint8
-                    )
+                    size = max(4 * image.width * image.height, 2 * grids.numel())
+                    own.room = host_block(size, device).numpy()
                 pixels, mode = (
                     rgba_array(image, own.room),
                     "RGBA" if image.mode == "RGBA" else "RGBX",
@@ -147,6 +147,8 @@ def undistort_images(
         with ThreadPoolExecutor(threads_for([images / names[0]], threads)) as pool:
             for _ in pool.map(partial(convert, grids=grids, own=threading.local()), names):
                 advance(1)
+    if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
 
 
 def _names(name: str, lens: Lens) -> list[str]:

@@ -93,7 +93,7 @@ def find_fisheyes(
         if hint.known or (hint.focal or 0) > side / _NARROWEST_FISHEYE:
             continue
         own = where((lens_of == index).all(0) & (matches.counts >= _SCORED // 2))
-        if len(own) < 2:
+        if len(own) < 2 or matches.flat[own].float().mean() > 0.9:  # Those fit any lens.
             continue
         own = own[:: -(-len(own) // _PAIRS)]
         picks, real = evenly(matches.counts[own], _SCORED)

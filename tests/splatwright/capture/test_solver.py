@@ -17,6 +17,7 @@ from splatwright.capture.solver.undistort import pinhole_for
 from tests.support import rooms
 
 LENS = rooms.lens()
+SMALL = rooms.lens(176, 132)
 RING = rooms.orbit(8, 0.2)
 needs_pycolmap = pytest.mark.skipif(not find_spec("pycolmap"), reason="needs pycolmap")
 
@@ -62,7 +63,7 @@ def test_a_shuffled_orbit_gives_its_poses_lens_and_colours(tmp_path, alone, devi
     solution = capture.solve()
     (part,) = solution.parts
     capture.assert_right(part, degrees=0.15)
-    assert part.lenses[0].model == "OPENCV"
+    assert (part.lenses[0].model, part.lenses[0].cx) == ("OPENCV", lens.cx)
     assert part.lenses[0].fx == pytest.approx(lens.fx, rel=0.003)
     assert part.lenses[0].terms[0] == pytest.approx(-0.08, abs=0.01)
     assert (solution.mapper, solution.doubt, solution.dropped) == ("waves", "", {})
@@ -70,6 +71,29 @@ def test_a_shuffled_orbit_gives_its_poses_lens_and_colours(tmp_path, alone, devi
     x, y = part.seen_at[part.rows()[0]].astype(int).T
     pixels = np.asarray(Image.open(capture.photos[0].path), float)[y, x]
     assert np.abs(pixels - part.colors[part.seen_point[part.rows()[0]]]).mean() < 10
+
+
+def test_cropped_photos_get_their_principal_point(tmp_path, alone):
+    lens = replace(SMALL, cx=SMALL.cx + 20, cy=SMALL.cy - 15)
+    capture = Capture(tmp_path, rooms.orbit(10, 0.25), [lens])
+    (part,) = capture.solve().parts
+    capture.assert_right(part, degrees=0.5)
+    assert (part.lenses[0].cx, part.lenses[0].cy) == pytest.approx((lens.cx, lens.cy), abs=1.5)
+    assert not Warp(part.lenses[0], pinhole_for(part.lenses[0])).leaves_gaps
+
+
+def test_a_zoom_that_no_tag_tells_is_found(tmp_path, alone):
+    lenses = [SMALL, rooms.lens(*SMALL.size, 1.05)]
+    capture = Capture(tmp_path, rooms.orbit(10, 0.2), lenses)
+    capture.photos = [replace(photo, lens=0) for photo in capture.photos]
+    (part,) = capture.solve().parts
+    capture.assert_right(part)
+    assert [c.fx for c in part.lenses] == pytest.approx([c.fx for c in lenses] * 5, rel=0.02)
+
+
+def test_copies_of_photos_do_no_harm(tmp_path, alone):
+    capture = Capture(tmp_path, RING[:3] * 2, [SMALL])
+    capture.assert_right(capture.solve().parts[0], degrees=1)
 
 
 def test_a_flat_scene_from_above(tmp_path, alone):
@@ -163,6 +187,13 @@ def test_turning_on_the_spot_places_nothing(tmp_path, alone):
     assert (
         not solution.parts and "only 0 of 6" in solution.doubt and solution.pair_flat.mean() > 0.9
     )
+
+
+def test_turning_with_a_long_lens_does_not_pass_for_a_walk(tmp_path, monkeypatch):
+    monkeypatch.setattr(solve, "run_colmap", None)  # It has nothing to add.
+    poses = [rooms.looking((3, 0, 0), (3 - np.cos(a), np.sin(a), -0.2)) for a in np.arange(5) / 10]
+    solution = Capture(tmp_path, poses, [rooms.lens(*SMALL.size, 2)]).solve()
+    assert not solution.parts and list(solution.dropped.values()) == ["turns"] * 5
 
 
 def test_a_logo_does_not_hold_the_cameras_still(tmp_path, alone):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -46,7 +48,15 @@ def test_up_is_along_minus_y(path):
     truth = np.array([rotation for _, rotation in PATHS[path]])
     assert not in_metres and np.abs(part.rotations[..., 1] - truth[..., 1]).max() < 0.02
     ahead = np.einsum("nij,nj->ni", part.rotations, part.points - part.centres)
-    assert np.allclose(ahead, [0, 0, 0.07 * 30]) and np.allclose(np.linalg.det(part.rotations), 1)
+    assert np.allclose(ahead, [0, 0, ahead[0, 2]]) and np.allclose(np.linalg.det(part.rotations), 1)
+
+
+def test_the_scale_is_colmaps_unless_the_near_plane_would_cut_the_subject():
+    part = solved("orbit")[1]
+    low, high = np.percentile(upright(part, {})[0].centres, [10, 90], axis=0)
+    assert np.linalg.norm(high - low) == pytest.approx(10)
+    close = upright(replace(part, points=part.centres + part.rotations[:, 2] / 1000), {})[0]
+    assert np.linalg.norm(close.points - close.centres, axis=1) == pytest.approx(2)
 
 
 @pytest.mark.parametrize("has_altitude", [True, False])
