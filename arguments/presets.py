@@ -5,7 +5,7 @@ iterations are stretched alike, except under `original`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_PRESET, PUBLISHED_PRESET = "auto", "original"
@@ -13,13 +13,14 @@ MOST_VIEWS = 400  # that a preset's iterations suit; more views get more in prop
 # With fewer views than this, many Gaussians would fit their noise, the more so in that many epochs.
 FEW_VIEWS, MANY_EPOCHS = 80, 100
 FEW_VIEWS_VALUES = {"split_threshold": 0.00027, "opacity_fade": 0.003, "scale_fade": 0.0004}
+FEW_VIEWS_DROPOUT, FEW_VIEWS_ITERATIONS = 0.2, 30_000  # longer runs score lower
 
 
 @dataclass(frozen=True)
 class Preset:
     promise: str
     values: Mapping[str, Any]  # by option name
-    against_overfitting: Mapping[str, Any] = field(default_factory=dict)  # few views, many epochs
+    few_views_sh_share: float = 0.02  # --higher_sh_lr_share, beside FEW_VIEWS_DROPOUT
 
     @property
     def iterations(self) -> int:
@@ -62,7 +63,6 @@ PRESETS = {
             "budget_factor": 100.0,
             "coarse_until_iter": 16_000,
         },
-        {"dropout": 0.2, "higher_sh_lr_share": 0.02},
     ),
     "fast": Preset(
         "nearly that, in the least time",
@@ -80,7 +80,7 @@ PRESETS = {
             "sh_degree_interval": 240,
             "coarse_until_iter": 3_240,
         },
-        {"dropout": 0.2, "higher_sh_lr_share": 0.05},
+        few_views_sh_share=0.05,
     ),
     "quality": Preset(
         "twice the steps and Gaussians of auto, with time and memory to spare",
@@ -88,12 +88,11 @@ PRESETS = {
             **_THOROUGH,
             "iterations": 60_000,
             "densify_until_iter": 48_000,
-            "densification_interval": 300,
+            "densification_interval": 400,
             "budget_factor": 200.0,
             "position_lr_max_steps": 60_000,
-            "coarse_until_iter": 27_000,
+            "coarse_until_iter": 32_000,
         },
-        {"dropout": 0.3, "higher_sh_lr_share": 0.01, "split_threshold": 0.0002},
     ),
     PUBLISHED_PRESET: Preset("the published recipe", {}),
 }

@@ -21,6 +21,8 @@ from arguments.options import (
 from arguments.presets import (
     DEFAULT_PRESET,
     FEW_VIEWS,
+    FEW_VIEWS_DROPOUT,
+    FEW_VIEWS_ITERATIONS,
     FEW_VIEWS_VALUES,
     MANY_EPOCHS,
     MOST_VIEWS,
@@ -102,7 +104,8 @@ class TrainOptions:
             lines.append("Background: random at first, to empty what the photos leave transparent")
         if self.optimization.densify == "long_axis" and views < FEW_VIEWS:
             if length >= MANY_EPOCHS * views:
-                given = {**PRESETS[run.preset].against_overfitting, **given}
+                slower = PRESETS[run.preset].few_views_sh_share
+                given = {"dropout": FEW_VIEWS_DROPOUT, "higher_sh_lr_share": slower} | given
                 share = f"{given['dropout']:.0%} of the Gaussians"
                 lines.append(f"Few views: each step leaves out {share} (--dropout)")
             given = FEW_VIEWS_VALUES | given
@@ -123,18 +126,18 @@ class TrainOptions:
             if "test_iterations" not in given:
                 run = replace(run, test_iterations=(*run.test_iterations, length))
             lines = [f"Length: {length:,} iterations, in proportion to the {views:,} views"]
-        is_quick = run.preset == QUICK_PRESET
-        short = cpu_iterations(run.preset, views, cpu_pixels) if cpu_pixels and is_quick else length
+        short, why, values = length, "", {}
+        if cpu_pixels and run.preset == QUICK_PRESET:
+            short, why = cpu_iterations(run.preset, views, cpu_pixels), "to be quick on a CPU"
+            factor = preset.values["budget_factor"] * math.sqrt(short / length)
+            values = {"budget_factor": factor, "coarse_pixels": COARSE_PIXELS}
+        elif views < FEW_VIEWS:
+            short, why = FEW_VIEWS_ITERATIONS, f"as more would overfit {views} views"
         if short >= length or any(short < step <= length for step in _named_steps(given)):
             return given | {"iterations": length}, run, lines
-        factor = preset.values["budget_factor"] * math.sqrt(short / length)
-        given = {
-            "iterations": short,
-            "budget_factor": factor,
-            "coarse_pixels": COARSE_PIXELS,
-        } | given
+        given = {"iterations": short} | values | given
         steps = {name: _recipe(given)[name] for name in ("test_iterations", "save_iterations")}
-        line = f"Length: {short:,} iterations, to be quick on a CPU. --iterations {length} runs all"
+        line = f"Length: {short:,} iterations, {why}. --iterations {length} runs all"
         return given, replace(run, **steps), [line]
 
     def preset_notice(self) -> str | None:

@@ -266,6 +266,16 @@ def test_few_views_get_dropout_only_in_a_run_that_is_long_for_them():
         assert adapted(30, **flags).optimization.dropout == 0
 
 
+def test_few_views_split_less_readily_and_shorten_quality():
+    few, many = (adapted(views, preset="quality") for views in (79, 80))
+    assert few.optimization.split_threshold > 2 * many.optimization.split_threshold
+    assert adapted(30, iterations=500).optimization.opacity_fade == few.optimization.opacity_fade
+    assert (few.run.save_iterations, few.optimization.iterations) == ((7000, 30_000), 30_000)
+    assert (many.run.save_iterations, many.optimization.iterations) == ((14_000, 60_000), 60_000)
+    for flags in ({"iterations": 60_000}, {"save_iterations": [40_000]}):
+        assert adapted(30, preset="quality", **flags).optimization.iterations == 60_000
+
+
 def test_transparent_photos_get_a_random_background_unless_refused():
     for flags, share in (
         ({}, 0.5),
