@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
+from arguments.presets import FEW_VIEWS
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.cells import SIDE, CellStep
 from scene.view import View
@@ -22,10 +23,12 @@ _CORE_SIDE, _CORE_SHARE = 5, 0.79  # a patch's core is a square of cells, most w
 _REACH = 6  # cells by which a patch extends from its core, through cells with some error
 _LEAST_CORES = 0.006  # share of all cells; clean scenes reach 0.003, by shadows and windows
 
-_FIRST_VISITS, _FIRST_ITERATION = 4, 800  # before which the scene itself is full of large errors
-_WATCHED = 3  # times as long as that: a capture that has looked clean until then is left alone
+# Before these the scene itself is full of large errors.
+_FIRST_VISITS, _FIRST_ITERATION = 4, 200
+_WATCHED_VISITS, _WATCHED_ITERATIONS = 12, 2400  # a capture that looks clean so long is left alone
 _PERIOD, _VIEWS_A_PERIOD = 100, 400  # iterations between searches, for each so many views
 # At first a patch keeps a little weight, so that what no other photo shows is learned after all.
+# Few photos hardly contradict each other, so that any weight would let them learn their figures.
 _TRIAL_WEIGHT, _TRIAL_SHARE = 16, 0.4  # of 255, and of the run
 
 
@@ -39,11 +42,14 @@ class PassersBy(Extra):
         self, options: TrainOptions, views: list[View], schedule: Schedule, device: torch.device
     ) -> None:
         self._names = [view.name for view in views]
-        self._period = schedule.step_of(_PERIOD * (len(views) // _VIEWS_A_PERIOD + 1))
+        are_few = len(views) < FEW_VIEWS
+        periods = 0.5 if are_few else len(views) // _VIEWS_A_PERIOD + 1
+        self._period = schedule.step_of(int(_PERIOD * periods))
         self._first = schedule.step_of(max(_FIRST_VISITS * len(views), _FIRST_ITERATION))
-        self._last_watched = -(-_WATCHED * self._first // self._period) * self._period
+        watched = schedule.step_of(max(_WATCHED_VISITS * len(views), _WATCHED_ITERATIONS))
+        self._last_watched = -(-watched // self._period) * self._period
         self._has_found = False
-        self._trial_end = _TRIAL_SHARE * schedule.steps
+        self._trial_end = 0 if are_few else _TRIAL_SHARE * schedule.steps
         is_forced = "passers_by" in options.typed | options.typed_before
         self._least_cores = 0 if is_forced else _LEAST_CORES
         if options.optimization.passers_by:

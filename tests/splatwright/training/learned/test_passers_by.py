@@ -6,7 +6,6 @@ import torch
 
 from diff_gaussian_rasterization.cells import SIDE
 from splatwright.training.checkpoint import read_checkpoint
-from splatwright.training.learned import passers_by
 from splatwright.training.learned.passers_by import find_passers_by
 from tests.support.backends import device_for
 from tests.support.scenes import make_scene
@@ -62,9 +61,8 @@ def test_empty_background_does_not_make_every_error_large():
 
 
 @pytest.fixture
-def capture(tmp_path, monkeypatch):
+def capture():
     device_for("cpu")  # the reference would take minutes
-    monkeypatch.setattr(passers_by, "_FIRST_ITERATION", 200)
     return make_scene(views=16, width=SIDE, height=SIDE)
 
 
