@@ -27,8 +27,7 @@ class CudaStages:
     def loss(self, frame: Struct) -> None:
         self.before_loss(frame)
         threads = CONSTANTS["LOSS_BLOCK"]
-        strips = 3 * divide_up(frame.max_width, CONSTANTS["LOSS_WIDTH"])
-        blocks = max(strips, self._launcher.resident_blocks("loss_photometric", threads))
+        blocks = self._launcher.resident_blocks("loss_photometric", threads)
         self._launcher.launch("loss_photometric", blocks, threads, frame)
         self.after_loss(frame)
         if frame.gradients.inverse_depth:
