@@ -18,6 +18,7 @@ HEADERS = ("common/constants.h", "common/structs.h", "cuda/lists.h")
 _SCALARS: dict[str, Any] = {
     "float": ctypes.c_float,
     "int": ctypes.c_int32,
+    "u8": ctypes.c_uint8,
     "u16": ctypes.c_uint16,
     "u32": ctypes.c_uint32,
     "u64": ctypes.c_uint64,
