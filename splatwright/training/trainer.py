@@ -190,10 +190,10 @@ class Trainer:
         """Fail if many Gaussians are not finite. They are not drawn, so the loss hides them."""
         state = self.state
         rows = slice(0, state.count, state.count // _SAMPLED_ROWS + 1)
-        geometry, color, sh = (each[rows].cpu() for each in (state.geometry, state.color, state.sh))
-        sizes = geometry[:, SCALE].exp()
-        values = torch.cat([geometry, sizes, color, unpack_sh(sh).flatten(1)], dim=1)
-        lost = ~values.isfinite().all(dim=1)
+        sizes, sh = state.geometry[rows, SCALE].exp(), unpack_sh(state.sh[rows]).flatten(1)
+        values = torch.cat([state.geometry[rows], sizes, state.color[rows], sh], dim=1)
+        # In NumPy, since torch would wake all its threads for this, which can take 50 ms.
+        lost = ~np.isfinite(values.cpu().numpy()).all(axis=1)
         lost_rows, sampled = self.team.gather(int(lost.sum()), len(lost)).sum(axis=1)
         if lost_rows > _MOST_LOST_SHARE * sampled:
             raise not_finite("model", self.iteration)

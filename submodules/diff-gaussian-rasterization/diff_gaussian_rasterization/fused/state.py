@@ -203,7 +203,7 @@ class GaussianState:
                 resting, words = self._part(part)
                 resting.index_copy_(0, destination, self._current(part, source))
                 words.index_fill_(0, destination, 0)  # an assignment would wait for the GPU
-            self.sh.index_copy_(0, destination, self.sh.index_select(0, source))
+            self.sh.index_copy_(0, destination, self.sh[source])
         self.sh_roots.index_fill_(0, destinations, 0)
         self.last_update.index_fill_(0, destinations, self.step)
         self.statistics.index_fill_(0, destinations, 0)
@@ -212,7 +212,7 @@ class GaussianState:
         """Copy rows with all their state. No row may be in both lists."""
         for source, destination in self._pairs(sources, destinations):
             for array in self.arrays():
-                array.index_copy_(0, destination, array.index_select(0, source))
+                array.index_copy_(0, destination, array[source])  # index_select is slow to load
 
     def reorder(self, order: Tensor) -> None:
         """Keep just the rows `order`, in that order."""
