@@ -123,7 +123,8 @@ def main() -> None:
             measure(scene, folder := args.output / f"{name}-{budget}", budget, args.steps, words)
             scores[budget] = (read_summary(folder / "model") or {}).get("test_psnr")
         for budget, score in scores.items() if (usual := scores.pop(UNLIMITED, None)) else ():
-            check(f"{name} within {budget}: dB over the unlimited run", score - usual, low=-0.2)
+            gain = -np.inf if score is None else score - usual
+            check(f"{name} within {budget}: dB over the unlimited run", gain, low=-0.2)
         for preset in args.plans:
             plans = {budget: plan(scene, preset, budget) for budget in (UNLIMITED, *scores)}
             print(f"{name}, {preset}: most Gaussians and place of the images: {plans}")
