@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -28,8 +29,8 @@ def enlarge_video(video: Path, target: Path) -> Path:
     with av.open(video) as source, av.open(target, "w") as large:
         stream = large.add_stream("h264", 30, {"preset": "superfast", "b": "45M"})
         stream.width, stream.height = 3840, 2160
-        for frame in source.decode(video=0):
-            frame.pts = None
+        for index, frame in enumerate(source.decode(video=0)):
+            frame.pts, frame.time_base = index, Fraction(1, 30)
             large.mux(stream.encode(frame))
         large.mux(stream.encode())
     return target

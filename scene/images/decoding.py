@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from scene.errors import UserError, without_warnings
 from scene.limits import check_size
@@ -145,8 +146,14 @@ def rgba_array(image: Image.Image, room: np.ndarray | None = None) -> np.ndarray
     """[H, W, 4] uint8, in `room` if given. Unlike `np.array`, it lets other threads run."""
     pixels = np.ndarray((image.height, image.width, 4), np.uint8, room)
     shared = Image.frombuffer("RGBA", image.size, pixels, "raw", "RGBA", 0, 1)
-    shared.readonly = 0
-    shared.paste(image)
+    if isinstance(image, JpegImageFile) and image.tile and image.mode == "RGB":
+        # It is yet to be decoded, and can be straight into the array, which halves the time.
+        image.im, image.decodermaxblock = shared.im, 1 << 22
+        image.load()
+        pixels[..., 3] = 255
+    else:
+        shared.readonly = 0
+        shared.paste(image)
     return pixels
 
 

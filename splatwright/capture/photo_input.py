@@ -75,6 +75,7 @@ def prepare_photos(
                 is_kept &= path.suffix.lower() != ".png"
                 # A file that is kept is only checked, which an eighth of its size does as well.
                 draft = stored.draft(None, (1, 1) if is_kept else size)
+                stored.decodermaxblock = 1 << 22  # Each block waits for Python's lock.
                 stored.load()
                 exif, box = stored.getexif(), draft[1] if draft else None
                 if not draft:  # Loading has turned a TIFF upright.

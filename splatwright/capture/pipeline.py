@@ -10,7 +10,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from os.path import relpath
@@ -53,6 +53,7 @@ from splatwright.capture.photo_input import (
 )
 from splatwright.capture.poses import device_for, find_poses, start_device, undistort_parts
 from splatwright.capture.report import NOTES_FILE, Notes, write_reports
+from splatwright.capture.solver.effort import torch_threads
 from splatwright.capture.solver.solve import needs_pycolmap
 
 log = logging.getLogger(__name__)
@@ -85,8 +86,6 @@ def convert(options: ConvertOptions) -> Path:
     """Make a scene that train.py reads, and return its folder."""
     if options.camera not in MODELS:
         raise UserError(f"--camera must be one of {', '.join(MODELS)}: {options.camera!r}.")
-    usual_threads = torch.get_num_threads()
-    torch.set_num_threads(options.threads or min(usual_threads, usable_cores()))
     usual_blocks = _PILLOW.get_blocks_max()
     _PILLOW.set_blocks_max(4 * (options.threads or usable_cores()))  # Pillow reuses its memory.
     try:
@@ -103,7 +102,6 @@ def convert(options: ConvertOptions) -> Path:
         place = error.filename or options.output or options.source_path
         raise UserError(f"Cannot use {place}: {error.strerror or error}.") from error
     finally:
-        torch.set_num_threads(usual_threads)
         _PILLOW.set_blocks_max(usual_blocks)
     return capture.scene
 
@@ -162,15 +160,15 @@ def _convert(capture: Capture, options: ConvertOptions) -> None:
 
 def _run(stage: Stage, capture: Capture, options: ConvertOptions) -> None:
     """Run a stage within --vram_budget. What does not fit the GPU is done on the CPU."""
-    device, threads = device_for(options), torch.get_num_threads()
-    with ExitStack() as stack, suppress(torch.cuda.OutOfMemoryError):
-        stack.enter_context(within_budget(device, options.vram_budget))
-        if device.type == "cuda":  # The CPU's tensors are then tiny: its threads would only spin.
-            torch.set_num_threads(1)
-            stack.callback(torch.set_num_threads, threads)
+    device = device_for(options)
+    threads = options.threads or min(torch.get_num_threads(), usable_cores())
+    budget = within_budget(device, options.vram_budget)
+    few = torch_threads(1 if device.type == "cuda" else threads)  # which beside a GPU only spin
+    with few, budget, suppress(torch.cuda.OutOfMemoryError):
         return stage.run(capture, options, _emptied(capture.scene / stage.work))
     log.warning("The GPU memory that is free or allowed is too little. Going on with the CPU.")
-    stage.run(capture, replace(options, no_gpu=True), _emptied(capture.scene / stage.work))
+    with torch_threads(threads):
+        stage.run(capture, replace(options, no_gpu=True), _emptied(capture.scene / stage.work))
 
 
 def _stages_left(scene: Path, options: ConvertOptions, fingerprint: bytes) -> list[Stage]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -130,8 +131,10 @@ def _solvers_input(
 ) -> tuple[list[Photo], list[LensHint]]:
     known = dict(zip(held.names, held.lenses)) if held else {}
     poses = dict(zip(held.names, zip(held.rotations, held.centres))) if held else {}
-    # A new photo from a camera that the scene knows gets that camera's calibration.
-    calibrated = {photo.lens: known[photo.name] for photo in prepared if photo.name in known}
+    # A new photo from a camera that the scene knows gets its calibration, unless its zoom varied.
+    fits = {(photo.lens, known[photo.name]) for photo in prepared if photo.name in known}
+    counts = Counter(camera for camera, _ in fits)
+    calibrated = {camera: lens for camera, lens in fits if counts[camera] == 1}
     photos, hints, numbers = [], list[LensHint](), dict[object, int]()
     for photo in prepared:
         path, mask = folder / "images" / photo.name, folder / "masks" / f"{photo.name}.png"

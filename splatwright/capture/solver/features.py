@@ -1,7 +1,7 @@
 """SIFT keypoints with RootSIFT descriptors, for a batch of photos at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby, islice
@@ -15,7 +15,7 @@ from torch.nn.functional import grid_sample, interpolate, pad
 from scene.images.decoding import open_image, read_mask, rgba_array
 from scene.storage.system import in_threads
 from splatwright.capture.solver.arrays import cross, ranks, take, unit, where
-from splatwright.capture.solver.effort import Effort
+from splatwright.capture.solver.effort import Effort, across_cores
 from splatwright.capture.solver.records import Photo
 from splatwright.capture.solver.wide import to_mercator
 
@@ -25,6 +25,7 @@ _LEAST_CONTRAST = 0.003
 _MOST_ELONGATION = 10
 _BLOCK = 32  # pixels that one row of the blur's banded matrix product covers
 _PATCH = 16  # gradients along a descriptor's side
+_BYTES_PER_PIXEL = 150  # of the first octave, at the peak
 _MASK_MARGIN = 2  # in keypoint scales
 
 
@@ -59,19 +60,27 @@ def find_features(
     colors, descriptors = (keypoints.new_zeros(*shape, n, dtype=torch.uint8) for n in (3, 128))
     by_lens = sorted(enumerate(photos), key=lambda entry: entry[1].lens)
     decoded = in_threads(lambda entry: _decode(*entry, effort.size), by_lens, threads, 2)
-    for (size, reduction, longest), alike in groupby(
-        decoded, lambda d: (d.pixels.shape[:2], d.reduction, d.longest)
-    ):
-        zoom = min(2, longest / max(size))
-        at_once = max(1, int(effort.batch / 4 / (zoom**2 * math.prod(size))))
-        while batch := list(islice(alike, at_once)):
-            pixels = torch.stack([torch.from_numpy(d.pixels).to(device) for d in batch])
-            image, slot, *found = _sift(pixels, zoom, effort.features)
-            photo = torch.tensor([d.index for d in batch], device=device)[image]
-            keypoints[photo, slot], colors[photo, slot] = found[0] * reduction, found[1]
-            descriptors[photo, slot] = found[2]
-            counts.scatter_add_(0, photo, torch.ones_like(photo))
-            advance(len(batch))
+
+    def batches() -> Iterator[tuple[list[_Decoded], float]]:
+        for (size, longest), alike in groupby(decoded, lambda d: (d.pixels.shape[:2], d.longest)):
+            zoom = min(2, longest / max(size))
+            at_once = max(1, int(effort.batch / 4 / (zoom**2 * math.prod(size))))
+            while batch := list(islice(alike, at_once)):
+                yield batch, zoom
+
+    def describe(job: tuple[list[_Decoded], float]) -> int:
+        batch, zoom = job
+        pixels = torch.stack([torch.from_numpy(d.pixels).to(device) for d in batch])
+        image, slot, *found = _sift(pixels, zoom, effort.features)
+        photo, reduction = image.new_tensor([(d.index, d.reduction) for d in batch])[image].T
+        keypoints[photo, slot], colors[photo, slot] = found[0] * reduction[:, None], found[1]
+        descriptors[photo, slot] = found[2]
+        counts.scatter_add_(0, photo, torch.ones_like(photo))
+        return len(batch)
+
+    largest = effort.size**2 * (4 if any(photo.is_panorama for photo in photos) else 1)
+    for count in across_cores(describe, batches(), device, _BYTES_PER_PIXEL * largest):
+        advance(count)
     return Features(counts, keypoints, colors, descriptors)
 
 
@@ -82,11 +91,11 @@ def _decode(index: int, photo: Photo, longest: int) -> _Decoded:
         width, height = stored.size
         reduction = 1 << max(0, (2 * max(width, height) // longest).bit_length() - 1)
         stored.draft("RGB", (max(1, width // reduction), max(1, height // reduction)))
-        image = stored.convert("RGBA").reduce(max(1, reduction // round(width / stored.width)))
-    pixels = rgba_array(image)
+        left = reduction // round(width / stored.width)
+        pixels = rgba_array(stored.convert("RGBA").reduce(left) if left > 1 else stored)
     if photo.mask:
         mask = Image.fromarray(read_mask(photo.mask)).convert("L")
-        pixels[..., 3] *= np.asarray(mask.resize(image.size, Image.Resampling.BOX)) >= 128
+        pixels[..., 3] *= np.asarray(mask.resize(pixels.shape[1::-1], Image.Resampling.BOX)) >= 128
     if photo.is_panorama:
         pixels = to_mercator(pixels, height / reduction)
     return _Decoded(index, pixels, reduction, longest)
