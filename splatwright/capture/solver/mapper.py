@@ -37,16 +37,18 @@ _GROWTH = 1.2  # between adjustments of all photos; other waves adjust only thei
 class _Adjustment(NamedTuple):
     merged: tuple[int, ...]  # the first thinning that the effort allows is taken
     longest: int  # track
-    scale: float | None  # of the loss, in pixels; None goes by the median error
+    scale: float  # of the loss, in median errors if `is_relative`, or else in pixels
     tolerance: float
+    is_relative: bool = False
     centring: bool = False
 
 
 _ROUGH = _Adjustment((16,), 12, 1.5, 0.01)
 # Even this thins the tracks. The errors of short ones in crowded spots are alike, as from a flaw of
 # the lens, and by their number they would bend the model against the long ones.
-_EXACT = _Adjustment((1, 4, 16), 32, None, 2e-4)
-_TRIAL = _Adjustment((16,), 12, None, 5e-4)
+_EXACT = _Adjustment((1, 4, 16), 32, 1.5, 2e-4, is_relative=True)
+_LAST = _EXACT._replace(scale=0.7)  # slow to converge from afar, but real errors have long tails
+_TRIAL = _Adjustment((16,), 12, 1.5, 5e-4, is_relative=True)
 _CENTRING = _TRIAL._replace(centring=True)
 _SAMPLE = 80  # photos, at most
 _LEAST_ZOOM = 0.01  # the spread of the focal lengths
@@ -141,11 +143,11 @@ class Mapper:
 
     def finish(self, model: Reconstruction) -> Reconstruction:
         """Adjusts exactly, and drops the photos that fail a check."""
-        for _ in range(2):
+        for how in (_EXACT, _LAST):
             self._add_points(model, model.placed)
             spread(model, self._matches(model, model.placed), _TIGHT, 2)
             prune(model, _TIGHT)
-            model = self._adjust(model, model.placed, _EXACT)
+            model = self._adjust(model, model.placed, how)
             while failed := failed_photos(model):
                 self.dropped |= failed
                 model.placed[list(failed)] = False
@@ -225,7 +227,7 @@ class Mapper:
                 break
         if chosen.any():
             bundle = Bundle(model, photos, chosen, how.longest, self.effort.batch, how.centring)
-            scale = how.scale or max(1.5 * bundle.noise(), 0.02)
+            scale = max(how.scale * bundle.noise(), 0.02) if how.is_relative else how.scale
             model = bundle.adjust(scale, how.tolerance)
             refit_points(model, seen, scale, 2)
             prune(model, _TIGHT, seen)
