@@ -1,13 +1,12 @@
 """Matches the features of pairs of photos, and keeps the matches that fit an epipolar geometry."""
 
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from splatwright.capture.solver.arrays import count_by, evenly, random, starts, take, unit, where
-from splatwright.capture.solver.effort import Effort, across_cores
+from splatwright.capture.solver.effort import Effort
 from splatwright.capture.solver.features import Features
 
 FEWEST_MATCHES = 16
@@ -37,16 +36,11 @@ def match_pairs(
     used = max(1, -(-int(features.counts[pairs].max()) // _FOLDS)) * _FOLDS
     at_once = min(max(1, 4 * effort.batch // used**2), pairs.shape[1])
     kind = torch.half if pairs.is_cuda else torch.float
-
-    def nearest(share: Tensor) -> list[tuple[Tensor, Tensor]]:
-        room = places.new_empty(at_once, used, used, dtype=kind)  # a CPU pays for each fresh page
-        return [
-            _nearest(features.descriptors[some, :used].to(kind) / 512, room[: some.shape[1]])
-            for some in share.split(at_once, 1)
-        ]
-
-    shares = pairs.chunk(1 if pairs.is_cuda else torch.get_num_threads(), 1)
-    found = chain.from_iterable(across_cores(nearest, shares, pairs.device, 5 * at_once * used**2))
+    room = places.new_empty(at_once, used, used, dtype=kind)  # a CPU pays for each fresh page
+    found = [
+        _nearest(features.descriptors[some, :used].to(kind) / 512, room[: some.shape[1]])
+        for some in pairs.split(at_once, 1)
+    ]
     partner, ratio = (torch.cat(column) for column in zip(*found, strict=True))
     # What stays put in the picture, such as a logo or the car's bonnet, is no part of the scene.
     xy = places.view(3, len(features.counts), -1)
