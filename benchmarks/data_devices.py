@@ -38,9 +38,6 @@ COLD_STEPS = 150  # within an epoch, so that no photo is read twice
 FEW, MANY, HELD_OUT, SIZE = 75, 750, 2, (3840, 2160)
 SMALL_MODEL = ["--densify_from_iter=200"]
 LARGE_MODEL = ["--preset=auto", "--cap_max=10000000", "--split_threshold=0"]
-# With torch's own cap, going over the budget is an error.
-CAP_AT_6_GIB = """import torch
-torch.cuda.set_per_process_memory_fraction(min(1.0, 6 * 2**30 / torch.cuda.mem_get_info()[1]))"""
 
 
 def compare_loops(scene: Path, cache: Path) -> None:
@@ -85,10 +82,11 @@ def write_large(source: Path, few: Path, many: Path) -> None:
 def train_large(folder: Path, store: str, steps: int, recipe: list[str] = SMALL_MODEL) -> Summary:
     flags = [f"--data_device={store}", f"--cache_dir={folder / 'cache'}", "--vram_budget=6G"]
     flags += [f"--iterations={steps}", "-r=1", "--eval", *recipe]
-    run = train_apart(folder / "scene", folder / "model", *flags, prelude=CAP_AT_6_GIB)
+    run = train_apart(folder / "scene", folder / "model", *flags)
     print(f"{folder.name} photos, {store} (on {run['data_device']}): {describe(run)}")
     peak, first = run["peak_gpu_bytes"] / MIB, run["first_step_seconds"]
-    print(f"  {peak:,.0f} MiB on the GPU; first step after {first:.1f} s")
+    print(f"  {peak:,.0f} MiB allocated on the GPU; first step after {first:.1f} s")
+    check("MiB reserved on the GPU", run["reserved_gpu_bytes"] / MIB, high=6 * 1024)
     return run
 
 

@@ -29,25 +29,22 @@ def path_arguments(description: str | None, *names: str) -> list[Path]:
     return list(vars(parser.parse_args()).values())
 
 
-def run_splatwright(*words: object, prelude: str = "") -> str:
-    """Run a command in a new process, after the Python code `prelude`. Return stdout, or exit."""
-    code = f"{prelude}\nfrom splatwright.commands import main\nmain()"
-    command = [sys.executable, "-c", code, *map(str, words)]
+def run_splatwright(*words: object) -> str:
+    """Run a command in a new process. Return stdout, or exit."""
+    command = [sys.executable, "-m", "splatwright", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return done.stdout
 
 
-def train_apart(scene: Path, folder: Path, *flags: object, prelude: str = "") -> Summary:
+def train_apart(scene: Path, folder: Path, *flags: object) -> Summary:
     """Train in a new process, by default under `original`.
 
     Return run.json, with the process's time as `process_seconds`.
     """
     began = time.perf_counter()
-    run_splatwright(
-        "train", "-s", scene, "-m", folder, "--preset=original", *flags, prelude=prelude
-    )
+    run_splatwright("train", "-s", scene, "-m", folder, "--preset=original", *flags)
     return (read_summary(folder) or {}) | {"process_seconds": time.perf_counter() - began}
 
 

@@ -4,7 +4,7 @@ import gc
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -65,6 +65,7 @@ class MemoryBudget:
             self.is_users = limit is not None and limit <= most
             self.limit = max(0, min(free - desktop if limit is None else limit, most))
         self._follows_free = limit is None
+        self._is_capped = self.is_users and device.type == "cuda"
 
     def allow_images(self, ram_budget: int) -> None:
         """Raise the limit of a CPU run, whose images count against it, by a larger --ram_budget."""
@@ -79,6 +80,20 @@ class MemoryBudget:
     def describe(self) -> str:
         origin = "--vram_budget allows" if self.is_users else "is free"
         return f"{format_size(self.room)} of the {format_size(self.limit)} that {origin}"
+
+    def attempt(self, work: Callable[[], object], reset: Callable[[], None]) -> None:
+        """Do `work` with torch held to the user's limit, so that it frees cached blocks in time.
+
+        Work that needs more even so is done again after `reset`, as that beats losing the run.
+        """
+        if self._is_capped:
+            with suppress(torch.cuda.OutOfMemoryError), _capped(self.device, self.limit):
+                work()
+                return
+            self._is_capped = False
+            reset()
+            log.warning(f"The run needs more than its --vram_budget of {format_size(self.limit)}.")
+        work()
 
     def reserver(
         self,
@@ -151,20 +166,28 @@ def within_budget(device: torch.device, limit: int | None) -> Iterator[None]:
     if limit is None or device.type != "cuda":
         yield
         return
-    index = torch.cuda.current_device() if device.index is None else device.index
-    before, share = _allowed_share(device), limit / _gpu_memory(device)[1]
     gc.collect()  # or an earlier step's tensors would count
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(share, before), index)
     try:
-        yield
+        with _capped(device, limit):
+            yield
     except torch.cuda.OutOfMemoryError:
-        if share > before or _gpu_memory(device)[0] < limit:  # the GPU itself is full
+        free, total = _gpu_memory(device)
+        if min(free, total * _allowed_share(device)) < limit:  # the GPU itself is full
             raise
         raise UserError(
             f"This needs more than the {format_size(limit)} that --vram_budget allows. Raise it, "
             "or use a smaller -r or --device cpu."
         ) from None
+
+
+@contextmanager
+def _capped(device: torch.device, limit: int) -> Iterator[None]:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    before = _allowed_share(device)
+    torch.cuda.set_per_process_memory_fraction(min(limit / _gpu_memory(device)[1], before), index)
+    try:
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, index)
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -176,7 +176,8 @@ class Loop:
         self._report_and_save(after)
         for iteration in self._due(self._curve.iterations, after)[-1:]:
             with self._pause("evaluating"):
-                self._curve.add_point(iteration, self.timeline.loop_seconds())
+                seconds = self.timeline.loop_seconds()
+                trainer.within_budget(partial(self._curve.add_point, iteration, seconds))
         due = self._due(self._checkpoints, after)
         # After the last iteration the model is saved, and only a checkpoint has a use for more.
         if due or trainer.iteration < trainer.schedule.iterations:
@@ -219,7 +220,8 @@ class Loop:
                         writes[iteration].result()
             if tests or is_last:
                 with self._pause("evaluating"):
-                    self.reporter.evaluate(tests[-1] if tests else None)
+                    report = partial(self.reporter.evaluate, tests[-1] if tests else None)
+                    self.trainer.within_budget(report)
                     if is_last:
                         self.floor.judge_end()
             for iteration, write in writes.items():

@@ -221,7 +221,8 @@ def _summary(loop: Loop, began: float) -> dict[str, Any]:
     first_step = next((part.start for part in loop.timeline.intervals if part.name == STEPS), now)
     process_seconds = time.time() - psutil.Process().create_time()
     peak_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
-    peaks = trainer.team.gather(peak_gpu, peak_rss(), images.wait_seconds).max(axis=1)
+    reserved = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+    peaks = trainer.team.gather(peak_gpu, peak_rss(), images.wait_seconds, reserved).max(axis=1)
     return {
         "version": SUMMARY_VERSION,
         "backend": trainer.backend,
@@ -240,6 +241,7 @@ def _summary(loop: Loop, began: float) -> dict[str, Any]:
         "first_step_seconds": process_seconds - (now - first_step),
         "wall_seconds": now - began,
         "peak_gpu_bytes": int(peaks[0]),
+        "reserved_gpu_bytes": int(peaks[3]),
         "image_gpu_bytes": images.device_bytes if device.type == "cuda" else 0,
         "peak_rss_bytes": int(peaks[1]),
         "test_psnr": loop.reporter.test_psnr,

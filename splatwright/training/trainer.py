@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ class Trainer:
         """Decode the images while the Gaussians and the kernels come up. `stack` closes them."""
         self.options, self.team, self.scene = inputs.options, inputs.team, inputs.scene
         self.backend, self.device, self.strategy = inputs.backend, inputs.device, inputs.strategy
-        self.own = inputs.own
+        self.own, self._budget = inputs.own, inputs.budget
         recipe, team, views = self.options.optimization, self.team, self.scene.train_views
         self.schedule = Schedule(recipe, self.scene.extent, self.options.model.white_background)
         self.order = ViewOrder(len(views), recipe.seed)
@@ -145,6 +146,13 @@ class Trainer:
         with self.team.busy():  # it may have to move the images to the disk
             return self._grow(wanted)
 
+    def within_budget(self, work: Callable[[], object]) -> None:
+        """Do work that takes much memory, and that can be repeated."""
+        if self.team.is_sharded:  # one rank cannot repeat it alone
+            work()
+        else:
+            self._budget.attempt(work, self.stepper.release_scratch)
+
     def begin_span(self, last: int) -> int:
         """Let the extras act. Return the last step, up to `last`, with the next one's settings."""
         schedule, done = self.schedule, self.state.step
@@ -163,7 +171,7 @@ class Trainer:
         position = self.state.step * batch
         images.seek(position)
         with np.errstate(over="ignore"):  # `require_finite` reports what an absurd rate does
-            stepper.begin(self._plan(steps))
+            self.within_budget(partial(stepper.begin, self._plan(steps)))
         for index in range(steps):
             images.acquire(position, batch)
             stepper.step()

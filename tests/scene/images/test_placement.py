@@ -219,6 +219,23 @@ def test_images_move_down_before_growth_stops(growing):
     assert f"Growth stops at {most:,} Gaussians" in run.said[1]
 
 
+def test_work_is_held_to_a_users_budget_until_it_needs_more(machine, monkeypatch, said):
+    def work():
+        seen.append(24 * machine.cap)
+        if seen[-1] < needed:
+            raise torch.cuda.OutOfMemoryError
+
+    def cap(share, _):
+        machine.cap = share
+
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", cap)
+    budget, seen = MemoryBudget(GPU, 6 * GIB), []
+    for needed in (5, 7, 7):  # noqa: B007  (`work` reads it)
+        budget.attempt(work, reset=lambda: seen.append("reset"))
+    assert seen == [6, 6, "reset", 24, 24] and machine.cap == 1
+    assert said == ["The run needs more than its --vram_budget of 6.0 GiB."]
+
+
 def test_only_a_run_with_a_viewer_keeps_room_for_it(growing):
     assert growing("cpu", is_viewed=True).reserve(5000) < growing("cpu").reserve(5000)
 

@@ -10,6 +10,7 @@ from scene.images import budget, photos, ring
 from scene.images.budget import MemoryBudget
 from scene.limits import GIB
 from scene.storage.model_folder import ply_path
+from splatwright.training.report import Reporter
 from splatwright.training.run import train
 from tests.support.scenes import write_scene
 
@@ -79,6 +80,20 @@ def test_at_the_budget_growth_stops_and_the_run_finishes(scene, tmp_path, monkey
     summary, _ = run(scene, tmp_path / "model", vram_budget=GIB, data_device="cpu")
     assert 100 < summary["gaussians"] <= 110
     assert "".join(capsys.readouterr()).count("Growth stops at 110 Gaussians") == 1
+
+
+@pytest.mark.gpu
+def test_a_run_that_outgrows_its_budget_says_so_and_finishes(scene, tmp_path, monkeypatch, capsys):
+    def greedy(reporter, report_as, evaluate=Reporter.evaluate):
+        torch.empty(GIB + 1, dtype=torch.uint8, device="cuda")
+        evaluate(reporter, report_as)
+
+    monkeypatch.setattr(Reporter, "evaluate", greedy)
+    torch.cuda.empty_cache()
+    flags = {"vram_budget": GIB, "device": "cuda", "backend": "cuda", "eval": True}
+    summary, _ = run(scene, tmp_path / "model", **flags)
+    assert summary["iterations"] == ITERATIONS and summary["test_psnr"]
+    assert "".join(capsys.readouterr()).count("needs more than its --vram_budget") == 1
 
 
 def test_a_choice_that_cannot_fit_is_refused_before_anything_is_written(scene, tmp_path):
