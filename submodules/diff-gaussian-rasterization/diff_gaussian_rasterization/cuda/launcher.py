@@ -5,6 +5,9 @@ from __future__ import annotations
 import ctypes
 import importlib
 import threading
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Callable, Protocol
 
@@ -63,10 +66,17 @@ class DriverLauncher:
             return
         if kernel not in self._kernels:
             self._load(load_cubins(self._architecture, _ON_DEMAND))
-        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        driver = self._driver
+        if driver.cuCtxGetCurrent()[1] != self._context:
+            with self._in_context():
+                return self.launch(kernel, blocks, threads, *arguments)
+        addresses = array("Q", map(ctypes.addressof, arguments))
         shape = (blocks, 1, 1, threads, 1, 1, self._padding.get(kernel, 0))
-        call = (self._kernels[kernel], *shape, raw_stream(self.device))
-        self._call_in_context("cuLaunchKernel", *call, ctypes.addressof(addresses), 0)
+        (result,) = driver.cuLaunchKernel(
+            self._kernels[kernel], *shape, raw_stream(self.device), addresses.buffer_info()[0], 0
+        )
+        if result:
+            raise BackendError(f"{kernel} failed on {self.device}: {result.name}")
 
     def resident_blocks(self, kernel: str, threads: int) -> int:
         if kernel not in self._resident:
@@ -110,15 +120,18 @@ class DriverLauncher:
             current.wait_stream(recording)
         return graph.replay
 
-    def _call_in_context(self, function: str, *arguments: Any) -> Any:
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
         """The calling thread may have another device's context current, or none."""
-        if self._driver.cuCtxGetCurrent()[1] == self._context:
-            return self._call(function, *arguments)
         self._call("cuCtxPushCurrent", self._context)
         try:
-            return self._call(function, *arguments)
+            yield
         finally:
             self._call("cuCtxPopCurrent")
+
+    def _call_in_context(self, function: str, *arguments: Any) -> Any:
+        with self._in_context():
+            return self._call(function, *arguments)
 
     def _call(self, function: str, *arguments: Any) -> Any:
         result, *values = getattr(self._driver, function)(*arguments)
