@@ -157,6 +157,15 @@ def rgba_array(image: Image.Image, room: np.ndarray | None = None) -> np.ndarray
     return pixels
 
 
+def bands_of(image: Image.Image) -> list[np.ndarray]:
+    """The bands [H, W] of an RGB or RGBA image. Unlike `split`, it lets other threads run."""
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    shared = Image.frombuffer("RGBA", image.size, pixels, "raw", "RGBA", 0, 1)
+    image.load()
+    shared.im.paste(image.im, (0, 0, *image.size))  # `Image.paste` would first convert RGB
+    return [pixels[..., band] for band in range(len(image.mode))]
+
+
 def read_photo(path: Path, orientation: int = 1, least_side: int = 0) -> Image.Image:
     """The pixels as they are stored, then turned by `orientation` and not by the file's own.
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from diff_gaussian_rasterization.machine import usable_cores
 from diff_gaussian_rasterization.targets import UNKNOWN_DEPTH, TargetLayout
 from scene.errors import UserError
-from scene.images.decoding import read_mask, read_photo, read_raw_depth
+from scene.images.decoding import bands_of, read_mask, read_photo, read_raw_depth
 from scene.images.depth import read_metric_depth
 from scene.images.lenses import PANORAMA, Warp
 from scene.limits import MIB
@@ -41,21 +41,21 @@ class Planes(NamedTuple):
 
     def fill(self, layout: TargetLayout, target: np.ndarray, hidden_half: Half | None) -> None:
         target[layout.alpha_offset : layout.nbytes] = 0
-        color, alpha, mask, depth = (
-            None if plane is None else plane.numpy()
-            for plane in layout.planes(torch.from_numpy(target))
-        )
-        assert color is not None
-        color[0], color[1], color[2] = self.color
-        if alpha is not None:
-            alpha[:] = self.alpha
-        if mask is not None:
+
+        def plane(offset: int, dtype: type = np.uint8) -> np.ndarray:
+            return np.ndarray((layout.height, layout.width), dtype, target, offset)
+
+        for channel, values in enumerate(self.color):
+            plane(channel * layout.pixels)[:] = values
+        if layout.has_alpha:
+            plane(layout.alpha_offset)[:] = self.alpha
+        if layout.has_mask:
+            mask, middle = plane(layout.mask_offset), layout.width // 2
             mask[:] = 255 if self.mask is None else self.mask
             if hidden_half:
-                middle = layout.width // 2
                 mask[:, slice(middle) if hidden_half == "left" else slice(middle, None)] = 0
-        if depth is not None:
-            depth[:] = self.inverse_depth
+        if layout.has_depth:
+            plane(layout.depth_offset, np.float32)[:] = self.inverse_depth
 
 
 def layout_of(view: View) -> TargetLayout:
@@ -186,10 +186,7 @@ def _warp_of(view: View) -> Warp | None:
 def resize_photo(photo: Image.Image, size: Size, keep: np.ndarray | None = None) -> Planes:
     """Resize an RGB or RGBA photo by Pillow's bicubic filter. What `keep` hides leaves no trace."""
     if keep is None:
-        # `split` would hold the interpreter twice as long, which bounds many threads.
-        photo = _resized(photo, size)
-        bands = (np.frombuffer(photo.tobytes("raw", band), np.uint8) for band in photo.mode)
-        red, green, blue, *alpha = (band.reshape(size[::-1]) for band in bands)
+        red, green, blue, *alpha = bands_of(_resized(photo, size))
         return Planes([red, green, blue], *alpha)
     mask = Image.fromarray(keep * np.uint8(255))
     keep = np.asarray(mask.resize(size, Image.Resampling.BOX)) > 127

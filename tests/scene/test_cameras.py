@@ -3,6 +3,7 @@ import json
 import pickle
 import weakref
 from argparse import Namespace
+from collections import OrderedDict
 from functools import partial
 
 import numpy as np
@@ -71,7 +72,8 @@ def test_the_older_form_keeps_its_floats():
 
 
 @pytest.mark.parametrize("place", ["cpu", torch.device("cpu"), "disk", "auto", "cuda"])
-def test_pixels_are_kept_after_their_first_use_except_on_disk(folder, clean, place):
+def test_pixels_are_kept_after_their_first_use_except_on_disk(folder, clean, place, monkeypatch):
+    monkeypatch.setattr("scene.cameras._loans", OrderedDict())  # other tests' would be ended first
     camera = camera_of(load(folder).train_views[0], data_device=place)
     assert camera.data_device == torch.device("cpu")
     assert torch.equal(camera.original_image, camera_of(clean.train_views[0]).original_image)
