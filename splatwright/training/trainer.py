@@ -33,7 +33,7 @@ from splatwright.training.schedule import Schedule
 _HEAD_START = 2  # steps to queue before the host turns to anything else
 _CHECKED_VIEWS = 4
 _KEPT_BYTES = 64 << 20  # of test photos; more are decoded anew for each report
-_SAMPLED_ROWS = 512  # so few that torch starts no threads, which a busy CPU would keep waiting
+_SAMPLED_ROWS = 512
 _MOST_LOST_SHARE = 0.1  # fewer than this are only left out of saved files
 
 
