@@ -47,6 +47,7 @@ def test_auto_resumes_exactly(tmp_path, capsys):
 
 def test_many_views_get_more_iterations(scene, capsys, monkeypatch):
     monkeypatch.setattr("arguments.training.MOST_VIEWS", 3)
+    monkeypatch.setattr("arguments.training.FEW_VIEWS", 2)
     printed = plan(scene, capsys)
     assert "Length: " in printed and "Recipe: auto, 90,000 iterations" in printed
 
