@@ -90,6 +90,7 @@ PRESETS = {
             "densify_until_iter": 48_000,
             "densification_interval": 400,
             "budget_factor": 200.0,
+            "dropout": 0.1,
             "position_lr_max_steps": 60_000,
             "coarse_until_iter": 32_000,
         },

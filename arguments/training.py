@@ -102,8 +102,10 @@ class TrainOptions:
             # Fog in the background's own colour costs nothing, until a new view looks through it.
             given = {"random_background": True, "random_background_share": 0.5} | given
             lines.append("Background: random at first, to empty what the photos leave transparent")
+        if not (overfits := length >= MANY_EPOCHS * views):
+            given = {"dropout": 0.0} | given
         if self.optimization.densify == "long_axis" and views < FEW_VIEWS:
-            if length >= MANY_EPOCHS * views:
+            if overfits:
                 slower = PRESETS[run.preset].few_views_sh_share
                 given = {"dropout": FEW_VIEWS_DROPOUT, "higher_sh_lr_share": slower} | given
                 share = f"{given['dropout']:.0%} of the Gaussians"

@@ -264,6 +264,8 @@ def test_few_views_get_dropout_only_in_a_run_that_is_long_for_them():
     assert adapted(30, higher_sh_lr_share=0.1).optimization.higher_sh_lr_share == 0.1
     for flags in ({"iterations": 2000}, {"dropout": 0}, {"preset": "original"}):
         assert adapted(30, **flags).optimization.dropout == 0
+    assert adapted(200, preset="quality").optimization.dropout == 0.1
+    assert adapted(200, preset="quality", iterations=7000).optimization.dropout == 0
 
 
 def test_few_views_split_less_readily_and_shorten_quality():
