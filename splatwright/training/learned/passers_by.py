@@ -28,8 +28,10 @@ _FIRST_VISITS, _FIRST_ITERATION = 4, 200
 _WATCHED_VISITS, _WATCHED_ITERATIONS = 12, 2400  # a capture that looks clean so long is left alone
 _PERIOD, _VIEWS_A_PERIOD = 100, 400  # iterations between searches, for each so many views
 # At first a patch keeps a little weight, so that what no other photo shows is learned after all.
-# Few photos hardly contradict each other, so that any weight would let them learn their figures.
 _TRIAL_WEIGHT, _TRIAL_SHARE = 16, 0.4  # of 255, and of the run
+# Few photos hardly contradict each other, so that any weight would let them learn their figures.
+# Their trial waits until this iteration, and is called off if patches then cover that share.
+_LATE_TRIAL, _CROWDED = 800, 0.05
 
 
 class PassersBy(Extra):
@@ -49,7 +51,8 @@ class PassersBy(Extra):
         watched = schedule.step_of(max(_WATCHED_VISITS * len(views), _WATCHED_ITERATIONS))
         self._last_watched = -(-watched // self._period) * self._period
         self._has_found = False
-        self._trial_end = 0 if are_few else _TRIAL_SHARE * schedule.steps
+        self._trial_end = _TRIAL_SHARE * schedule.steps
+        self._late_trial = schedule.step_of(_LATE_TRIAL) if are_few else None
         is_forced = "passers_by" in options.typed | options.typed_before
         self._least_cores = 0 if is_forced else _LEAST_CORES
         if options.optimization.passers_by:
@@ -66,10 +69,15 @@ class PassersBy(Extra):
             self._has_found = found is not None
             self.step.weights.fill_(255)
             if found is not None:
-                self.step.weights.masked_fill_(found, _TRIAL_WEIGHT * (done < self._trial_end))
+                self.step.weights.masked_fill_(found, _TRIAL_WEIGHT * self._is_trial(done, found))
         self.step.is_resting = not (watched or self._has_found)
         next_search = done - done % self._period + self._period
         return last if self.step.is_resting else min(last, next_search)
+
+    def _is_trial(self, done: int, found: Tensor) -> bool:
+        if self._late_trial is None:
+            return done < self._trial_end
+        return self._late_trial <= done < self._trial_end and found.float().mean().item() < _CROWDED
 
     def findings(self) -> str | None:
         if not self.step:

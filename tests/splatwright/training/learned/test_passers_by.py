@@ -1,12 +1,16 @@
 """A figure stands in a few photos of the tiny scene."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
+from arguments.training import resolve
 from diff_gaussian_rasterization.cells import SIDE
 from splatwright.training.checkpoint import read_checkpoint
-from splatwright.training.learned.passers_by import find_passers_by
+from splatwright.training.learned.passers_by import PassersBy, find_passers_by
+from splatwright.training.schedule import Schedule
 from tests.support.backends import device_for
 from tests.support.scenes import make_scene
 from tests.support.training import ply_bytes, quick_train
@@ -58,6 +62,22 @@ def test_empty_background_does_not_make_every_error_large():
     assert find_passers_by(errors, 0) is None
     errors[:, 20:40, 20:40] = 0.15
     assert find_passers_by(errors, 0) is None
+
+
+@pytest.mark.parametrize(
+    ("views", "done", "width", "weight"),
+    [(8, 200, 8, 0), (8, 800, 8, 16), (8, 800, 40, 0), (8, 2400, 8, 0), (80, 400, 40, 16)],
+)
+def test_few_views_try_a_patch_late_and_only_if_patches_are_rare(views, done, width, weight):
+    options = resolve({"preset": "fast"})
+    size = SimpleNamespace(width=SIDE, height=SIDE)
+    named = [SimpleNamespace(name=str(i), pinhole=size) for i in range(views)]
+    extra = PassersBy(options, named, Schedule(options.optimization, 1, False), torch.device("cpu"))
+    extra.step.values[:] = noise(views)
+    extra.step.values[::2, 10:40, 10 : 10 + width] = 0.3
+    extra.before_span(max(200, 5 * views), 6000)
+    extra.before_span(done, 6000)
+    assert extra.step.weights[0, 20, 12] == weight and extra.step.weights[1].eq(255).all()
 
 
 @pytest.fixture
