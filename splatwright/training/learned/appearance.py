@@ -32,7 +32,7 @@ from splatwright.evaluation.appearances import (
     lens_kinds,
     vignetting_offset,
 )
-from splatwright.training.learned.fitted import Fitted, believed, solved
+from splatwright.training.learned.fitted import MOST_NEIGHBOURS, Fitted, believed, solved
 from splatwright.training.schedule import Schedule
 
 DOUBTS = (0.06, 0.012, 0.03, 0.08)  # by group; see `believed`
@@ -45,6 +45,8 @@ VIGNETTING_DECAY = 0.08  # each round: the Gaussians would follow it anywhere, a
 EXPOSURE_GIVEN, TONE_GIVEN = (0.5, 32), (0.7, 12)
 FEW_VIEWS = (60, 120)  # from wholly so to not at all
 DRIFTING = 0.5  # the correlation between neighbours from which exposure counts as drifting
+# A camera whose exposure drifts by this spread adjusts its tones too. These values then apply.
+AUTOMATIC, AUTOMATIC_DOUBTS, AUTOMATIC_TONE_GIVEN = 0.06, (0.06, 0.006, 0.01, 0.04), 0.2
 
 
 class Appearance(Fitted):
@@ -77,8 +79,13 @@ class Appearance(Fitted):
         # Terms that the picture leaves open, as around an object on black, are drawn to zero.
         prior = DAMPING * scale[:, 0] * photos * (np.arange(OF_PHOTO.stop) >= TONE.start)
         photos += solved(own, pull[:, OF_PHOTO] - prior).clip(-LONGEST_STEP, LONGEST_STEP)
-        photos = believed(photos - photos.mean(axis=0), own, error, GROUPS, DOUBTS)
-        self._give_back(photos)
+        photos -= photos.mean(axis=0)
+        exposures = photos[:, EXPOSURE] + self._seeds[:, EXPOSURE]
+        automatic = min(exposures.std() / AUTOMATIC, 1) ** 2 * self._drift(exposures)
+        automatic *= np.interp(len(photos), FEW_VIEWS, (0, 1))
+        doubts = (1 - automatic) * np.array(DOUBTS) + automatic * np.array(AUTOMATIC_DOUBTS)
+        photos = believed(photos, own, error, GROUPS, doubts)
+        self._give_back(photos, TONE_GIVEN[0] + automatic * (AUTOMATIC_TONE_GIVEN - TONE_GIVEN[0]))
         photos = photos.clip(-LARGEST_VALUE, LARGEST_VALUE) * (np.abs(photos).max() > LEAST_VALUE)
         values[:, OF_PHOTO] = self._seeds + photos - photos.mean(axis=0)
 
@@ -104,7 +111,12 @@ class Appearance(Fitted):
         assert self.step
         return bool((self.step.values.numpy() - np.pad(self._seeds, [(0, 0), (0, 2)])).any())
 
-    def _give_back(self, photos: np.ndarray) -> None:
+    def _drift(self, terms: np.ndarray) -> float:
+        """Return 0 for terms [V, n] that are each photo's own, up to 1 for those that drift."""
+        products = (terms[:, None] * terms[self._nearest(3)[:, 1:]]).sum() / 2
+        return float(np.clip(products / max(np.square(terms).sum(), 1e-30) / DRIFTING, 0, 1))
+
+    def _give_back(self, photos: np.ndarray, tone_share: float) -> None:
         """Leave to the Gaussians some of what nearby views share.
 
         Either could show it, and the PLY keeps only theirs. Exposure and white balance stay with
@@ -112,17 +124,17 @@ class Appearance(Fitted):
         photos have a side of the scene each, so the Gaussians can show all that they share.
         """
         for group in GROUPS:
-            part, (share, count) = photos[:, group], TONE_GIVEN
+            part, share, count = photos[:, group], tone_share, TONE_GIVEN[1]
             if group in (EXPOSURE, WHITE_BALANCE):
                 share, count = EXPOSURE_GIVEN
-                whole = part + self._seeds[:, group]
-                products = (whole[:, None] * whole[self._nearest(3)[:, 1:]]).sum() / 2
-                correlation = products / max(np.square(whole).sum(), 1e-30)
-                share *= np.sqrt(np.clip(1 - correlation / DRIFTING, 0, 1))
+                share *= np.sqrt(1 - self._drift(part + self._seeds[:, group]))
                 shared = part[self._nearest(3)[:, 1:]].sum(axis=1) / 2
                 likeness = (part * shared).sum() / max(np.square(shared).sum(), 1e-30)
                 part -= np.interp(len(part), FEW_VIEWS, (1, 0)) * np.clip(likeness, 0, 1) * shared
-            part -= share * part[self._nearest(count)].mean(axis=1)
+            # A plain mean overshoots on some patterns, which then grow from round to round.
+            near = self._nearest(MOST_NEIGHBOURS)
+            weights = np.exp(-2 * np.arange(near.shape[1]) / count)
+            part -= share * np.average(part[near], axis=1, weights=weights)
 
     def _offsets(self, values: np.ndarray) -> np.ndarray:
         offsets = [vignetting_offset(self._views[row], values[row]) for row in self._firsts]

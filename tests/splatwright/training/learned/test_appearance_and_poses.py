@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
+from arguments.training import resolve
 from diff_gaussian_rasterization.appearance import TERMS, apply_appearance
 from diff_gaussian_rasterization.poses import corrected_poses
 from scene.errors import UserError
@@ -18,6 +19,8 @@ from splatwright.commands import metrics, render
 from splatwright.evaluation.appearances import Appearances, exif_stops
 from splatwright.evaluation.saved_model import SavedModel
 from splatwright.training.learned import fitted, poses
+from splatwright.training.learned.appearance import Appearance
+from splatwright.training.schedule import Schedule
 from tests.support.ranks import succeed
 from tests.support.scenes import make_scene
 from tests.support.training import ply_bytes, quick_train
@@ -238,6 +241,21 @@ def test_drift_is_predicted_and_noise_is_not(trained):
     assert predicted_share(trained, np.sin(np.arange(200) / 7))[0] > 0.99
     noise = np.random.default_rng(2).normal(size=200)
     assert np.abs(predicted_share(trained, noise)[1]).max() < 1e-9
+
+
+def test_no_pattern_of_tones_grows_where_the_gaussians_follow_it(trained):
+    some = cameras_in(trained[0])[0]
+    circle = np.exp(2j * np.pi * np.arange(200) / 200)
+    views = [replace(some, name=str(z), position=np.array([z.real, z.imag, 0])) for z in circle]
+    options = resolve({"preset": "fast"})
+    schedule = Schedule(options.optimization, 1, False)
+    appearance = Appearance(options, views, schedule, torch.device("cpu"))
+    terms = np.random.default_rng(0).normal(size=(len(views), 13))
+    spreads = []
+    for _ in range(30):
+        appearance._give_back(terms, 0.7)
+        spreads.append(terms[:, 3:].std())
+    assert (np.diff(spreads) < 0).all()
 
 
 def test_vignetting_has_a_mean_gain_of_one(trained):
