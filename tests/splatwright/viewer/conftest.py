@@ -24,11 +24,13 @@ class Run:
         self.iteration, self.iterations, self.stopping = 0, 10**9, False
         self.saves = []
         device = torch.device("cpu")
-        self.renderer = make_renderer(
-            choose("auto", device).backend, gaussians or random_gaussians(30), device
+        # A renderer serves one thread, so tests draw with another than the viewer's.
+        self.renderer, served = (
+            make_renderer(choose("auto", device).backend, gaussians or random_gaussians(30), device)
+            for _ in range(2)
         )
         defaults = {
-            "renderer": lambda: self.renderer,
+            "renderer": lambda: served,
             "background": (0.0, 0.0, 1.0),
             "source_path": "/scenes/여우",
             "save": self.save,
