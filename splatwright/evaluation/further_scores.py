@@ -64,9 +64,15 @@ def further_scores(
 def recolored(image: Tensor, truth: Tensor, visible: Tensor | None) -> Tensor:
     """Return the image under the affine colour map that brings it closest to the photo."""
     image = image.clamp(0, 1)
-    planes = torch.cat([image, torch.ones_like(image[:1]), truth])
-    weighted = planes[:4] if visible is None else planes[:4] * visible
-    sums = torch.stack([(planes * plane).sum((1, 2)) for plane in weighted])
+    given = [*image, torch.ones_like(image[0])]
+    weighted = given if visible is None else [plane * visible for plane in given]
+    # In parts, since all planes at once would be the run's peak of memory on large photos.
+    sums = torch.stack(
+        [
+            torch.cat([(image * w).sum((1, 2)), w.sum()[None], (truth * w).sum((1, 2))])
+            for w in weighted
+        ]
+    )
     matrix, products = np.hsplit(sums.cpu().double().numpy(), [4])
     solution = np.linalg.lstsq(matrix, products, rcond=1e-6)[0]
     *columns, result = image.new_tensor(solution[..., None, None])
