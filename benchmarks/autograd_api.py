@@ -65,9 +65,10 @@ def calls(model: GaussianModel, backend: str) -> tuple[dict[str, Draw], list[Ten
     """Each call by its title, and all the tensors that get gradients."""
     stored = (model.get_xyz, model.get_opacity, model.get_scaling, model.get_rotation)
     colors = (model.get_features, model.get_features_dc, model.get_features_rest)
-    others = [torch.randn(len(model.get_xyz), width, device=model.device) for width in (3, 16, 128)]
+    widths = (3, 13, 16, 128)
+    others = [torch.randn(len(model.get_xyz), width, device=model.device) for width in widths]
     leaves = [x.detach().requires_grad_() for x in (*stored, *colors, *others)]
-    means, opacities, scales, rotations, sh, dc, rest, centres, few, many = leaves
+    means, opacities, scales, rotations, sh, dc, rest, centres, fewer, few, many = leaves
     shape: dict[str, Any] = {"opacities": opacities, "scales": scales, "rotations": rotations}
     black, degree = means.new_zeros(3), model.max_sh_degree
 
@@ -92,6 +93,7 @@ def calls(model: GaussianModel, backend: str) -> tuple[dict[str, Draw], list[Ten
         "GaussianRasterizer, shs": partial(original, shs=sh),
         "GaussianRasterizer, dc and shs": partial(original, dc=dc, shs=rest),
         "RGB": own,
+        "RGB and 13 features": partial(own, also=["features"], features=fewer),
         "RGB and 16 features": partial(own, also=["features"], features=few),
         "RGB and 128 features": partial(own, also=["features"], features=many),
         "RGB, depth and alpha": partial(own, also=["depth", "alpha"], outputs=["depth"]),
