@@ -52,6 +52,10 @@ def change_camera(job: Job) -> None:
                 continue
             lens = job["camera"], old.mean_focal_length(), old.width, old.height
             new = pycolmap.Camera.create_from_model_name(number, *lens)
+            new.principal_point_x, new.principal_point_y = (
+                old.principal_point_x,
+                old.principal_point_y,
+            )
             old.model, old.params = new.model, new.params
         pycolmap.bundle_adjustment(model)
         model.write(folder)

@@ -28,7 +28,7 @@ from splatwright.capture.solver.arrays import (
 from splatwright.capture.solver.reconstruction import Reconstruction
 
 MOST_DENSE_NODES = 400  # on a CPU; twice as many on a GPU
-FEWEST_TO_CALIBRATE = 10  # photos that tell a principal point, or a change of zoom
+FEWEST_TO_CALIBRATE = 10  # photos that tell a principal point
 _MOST_STEPS = 40
 _GROUP = 16  # terms of a block that one matrix product sums
 # A lens number this far from its first guess costs as much as one typical error. That holds
@@ -70,7 +70,7 @@ def linearise(
     model: Reconstruction,
     features: Tensor,
     points: Tensor,
-    scale: float,
+    scale: float | Tensor,
     cameras: bool,
     centring: bool = False,
 ) -> Tensor:
@@ -267,6 +267,7 @@ class Bundle:
         moved = replace(model, rotations=rotations, centres=centres)
         if self._centring:
             moved.graph, change[_LENT] = model.graph.shifted(change[_LENT]), 0
+        change[0] = change[0].clamp_min(-0.5).log1p()  # It grows in step with the distances.
         moved.lenses = model.lenses + change
         return moved, points - times(root, gradient)[:, 0]
 

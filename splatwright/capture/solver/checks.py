@@ -21,7 +21,7 @@ _LONGEST_FOCAL = 6  # in longer sides
 _MISSED_BY = math.radians(0.7)
 _MOST_CONTRADICTION = 0.15
 _LEAST_PLACED = 0.9
-_SURE_MATCHES = 30  # fewer may be chance
+SURE_MATCHES = 30  # fewer may be chance
 
 
 def pair_agreement(model: Reconstruction) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ def failed_photos(model: Reconstruction) -> dict[int, str]:
     large error: it fits its points far worse than the others do, as with blur or a wrong lens
     disagrees:   most of its matches point to another pose
     """
-    seen, error = _mean_errors(model)
+    seen, error = photo_errors(model)
     checks = {
         "few points": seen < FEWEST_POINTS,
         "uncertain": ~(_uncertainty(model) * error < _MOST_UNCERTAINTY),
@@ -80,7 +80,7 @@ def failed_photos(model: Reconstruction) -> dict[int, str]:
     return {index: list(checks)[check] for index, check in reversed(failed.tolist())}
 
 
-def _mean_errors(model: Reconstruction) -> tuple[Tensor, Tensor]:
+def photo_errors(model: Reconstruction) -> tuple[Tensor, Tensor]:
     """Each photo's number of points, and their mean error."""
     features, point = model.observations()
     errors, photo = model.errors(features, take(model.points, point)), model.graph.photo[features]
@@ -90,7 +90,7 @@ def _mean_errors(model: Reconstruction) -> tuple[Tensor, Tensor]:
 
 def mean_error(model: Reconstruction) -> float:
     """Each photo counts the same, since those that fit badly see few points."""
-    return float(_mean_errors(model)[1].nanmean())
+    return float(photo_errors(model)[1].nanmean())
 
 
 def _uncertainty(model: Reconstruction) -> Tensor:
@@ -167,7 +167,7 @@ def strained_share(model: Reconstruction) -> float:
     inside = graph.pair_matches * model.placed[graph.pairs].all(0)
     by_pair = torch.stack([pair_agreement(model)[0], inside]).repeat(1, 2)
     joined, matches = sum_by(by_pair, graph.pairs.flatten(), photos)[:, model.placed]
-    kept, error = joined / matches, _mean_errors(model)[1][model.placed]
+    kept, error = joined / matches, photo_errors(model)[1][model.placed]
     strained = (kept < 0.75 * kept.nanmedian()) & (error > 1.5 * error.nanmedian())
     return float(strained.float().mean())
 
@@ -177,7 +177,7 @@ def doubt_of(models: Sequence[Reconstruction], graph: Graph) -> str:
 
     A fold leaves the reprojection errors low, but contradicts many matches.
     """
-    group = groups(len(graph.lens), graph.pairs[:, graph.pair_matches >= _SURE_MATCHES])
+    group = groups(len(graph.lens), graph.pairs[:, graph.pair_matches >= SURE_MATCHES])
     joined = int((group == 0).sum())
     placed = max((int((model.placed & (group == 0)).sum()) for model in models), default=0)
     if placed < _LEAST_PLACED * joined and joined >= FEWEST_PHOTOS:

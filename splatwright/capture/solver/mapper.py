@@ -6,6 +6,7 @@ That is as careful as an incremental mapper, but takes tens of batched steps, no
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import compress, islice
 from typing import NamedTuple
 
@@ -16,18 +17,21 @@ from splatwright.capture.solver.arrays import count_by, max_by, runs, sum_by, ta
 from splatwright.capture.solver.bundle import FEWEST_TO_CALIBRATE, Bundle, refit_points
 from splatwright.capture.solver.checks import (
     FEWEST_PHOTOS,
+    SURE_MATCHES,
     contradicted,
     contradictions,
     failed_photos,
     mean_error,
     only_turns,
     pair_agreement,
+    photo_errors,
 )
 from splatwright.capture.solver.effort import Effort
 from splatwright.capture.solver.reconstruction import Graph, Reconstruction
 from splatwright.capture.solver.resection import FEWEST_POINTS, resect
 from splatwright.capture.solver.start import first_pairs
 from splatwright.capture.solver.tracks import prune, spread, thinned, triangulate
+from splatwright.capture.solver.zooms import differs, fit_focals, with_own_focals, with_shared_zooms
 
 _TIGHT, _LOOSE, _DRIFT = 4, 10, 150  # pixels of error: that stay, that are tried, across a loop
 _TRIES = 4  # first pairs for a part
@@ -43,6 +47,13 @@ class _Adjustment(NamedTuple):
     centring: bool = False
 
 
+class _Gains(NamedTuple):
+    """The shares of the error that freer lenses take from a sample of the photos."""
+
+    zooms: float = 0  # a focal length for each photo
+    centring: float = 0  # free principal points
+
+
 _ROUGH = _Adjustment((16,), 12, 1.5, 0.01)
 # Even this thins the tracks. The errors of short ones in crowded spots are alike, as from a flaw of
 # the lens, and by their number they would bend the model against the long ones.
@@ -53,6 +64,8 @@ _CENTRING = _TRIAL._replace(centring=True)
 _SAMPLE = 80  # photos, at most
 _LEAST_ZOOM = 0.01  # the spread of the focal lengths
 _CLEAR_GAIN = 0.06  # of the error
+_ZOOM_GAIN = 0.1
+_ZOOM_ROUNDS = 3
 
 
 @dataclass
@@ -161,37 +174,93 @@ class Mapper:
             self.dropped |= dict.fromkeys(where(model.placed).tolist(), "turns")
         return [model for model, turns in zip(models, turning, strict=True) if not turns]
 
-    def recalibrated(self, model: Reconstruction, loose: Tensor) -> Reconstruction:
-        """A finished model with freer lenses, if a sample of its photos fits those clearly better.
+    def recalibrated(self, models: list[Reconstruction]) -> list[Reconstruction]:
+        """Under a better lens, a model may also take photos from the ones after it."""
+        done, taken = [], torch.zeros_like(self.graph.lens, dtype=torch.bool)
+        held = reduce(torch.logical_or, (model.held for model in models), taken)
+        for model in models:
+            if (model.placed & taken).any():
+                model.placed &= ~taken
+                if model.placed.sum() < FEWEST_PHOTOS:
+                    continue
+                prune(model, _TIGHT)
+                model = self.finish(model)
+            done.append(self._recalibrated(model, ~(taken | held | model.placed)))
+            taken = taken | done[-1].placed
+        return done
 
-        A principal point may lie off the middle, and a zoom may change with no tag to say so. Each
+    def _recalibrated(self, model: Reconstruction, loose: Tensor) -> Reconstruction:
+        """A finished model with freer lenses, if it fits those clearly better.
+
+        A zoom may change with no tag to say so, and a principal point may lie off the middle. Each
         looks much like a move of the camera, so a small gain may be any other flaw's.
         """
-        if (count := int(model.placed.sum())) < FEWEST_TO_CALIBRATE:
-            return model
-        sample, rank, stride = model.copy(), model.placed.cumsum(0), min(1 + count // _SAMPLE, 4)
-        sample.placed &= (rank % stride == 0) & (rank <= stride * _SAMPLE)
-        prune(sample, _TIGHT)
-        if self._points_seen(sample)[sample.placed].median() < 4 * FEWEST_POINTS:
-            return model
-        kinds = (sample, _TRIAL), (sample, _CENTRING), (sample.with_own_lenses(), _TRIAL)
-        trials = [self._adjust(start, start.placed, how) for start, how in kinds]
-        plain, centred, zoomed = map(mean_error, trials)
-        if not (trials[2].lenses - trials[2].graph.guess)[0, sample.placed].std() > _LEAST_ZOOM:
-            zoomed = plain
-        if not min(centred, zoomed) < (1 - _CLEAR_GAIN) * plain:
-            return model
+        allowed, gains = model.placed | loose, self._gains(model)
+        if gains.centring > max(gains.zooms, _CLEAR_GAIN):
+            model = self._centred(model, loose)
+            gains = self._gains(model)._replace(centring=0)
+        first = model.graph
+        for turn in range(_ZOOM_ROUNDS):
+            is_due = gains.zooms > _ZOOM_GAIN
+            if not is_due and not self._has_odd_focals(model, loose & (turn == 0)):
+                break
+            # If steps of zoom have not done it, the zoom is gradual.
+            model = self._zoomed(model, first, allowed, share=not (is_due and turn))
+            gains = self._gains(model)
+        return self._centred(model, loose) if gains.centring > _CLEAR_GAIN else model
+
+    def _centred(self, model: Reconstruction, loose: Tensor) -> Reconstruction:
         trial, errors = model, [mean_error(model)]
-        for _ in range(4):
-            if centred < zoomed:  # That holds two numbers which `finish` fits, so they take turns.
-                trial = self._adjust(trial, trial.placed, _CENTRING)
-            else:  # Anew each time, or the first guess would hold back a long zoom.
-                trial = self._adjust(trial.with_own_lenses(), trial.placed, _TRIAL)
-            trial = self.finish(self._grow(trial, loose))
+        for _ in range(4):  # Centring holds two numbers which `finish` fits, so they take turns.
+            trial = self.finish(self._grow(self._adjust(trial, trial.placed, _CENTRING), loose))
             errors.append(mean_error(trial))
             if not errors[-1] < 0.97 * errors[-2]:
                 break
         return trial if errors[-1] < (1 - _CLEAR_GAIN) * errors[0] else model
+
+    def _gains(self, model: Reconstruction) -> _Gains:
+        if (count := int(model.placed.sum())) < FEWEST_TO_CALIBRATE:
+            return _Gains()
+        sample, rank, stride = model.copy(), model.placed.cumsum(0), min(1 + count // _SAMPLE, 4)
+        sample.placed &= (rank % stride == 0) & (rank <= stride * _SAMPLE)
+        prune(sample, _TIGHT)
+        if self._points_seen(sample)[sample.placed].median() < 4 * FEWEST_POINTS:
+            return _Gains()
+        kinds = (sample, _TRIAL), (with_own_focals(sample), _TRIAL), (sample, _CENTRING)
+        trials = [self._adjust(start, start.placed, how) for start, how in kinds]
+        plain, zoomed, centred = map(mean_error, trials)
+        changes = (trials[1].lenses - trials[1].graph.guess)[0, sample.placed]
+        return _Gains((1 - zoomed / plain) * bool(changes.std() > _LEAST_ZOOM), 1 - centred / plain)
+
+    def _has_odd_focals(self, model: Reconstruction, loose: Tensor) -> bool:
+        """Whether a photo, placed or `loose`, fits its points only under another focal length."""
+        own = with_own_focals(model)
+        if self._sightings(own, loose, model.graph.pair_matches >= SURE_MATCHES)[0].numel():
+            own = self._grow(own, loose)
+        spread = fit_focals(own)
+        odd = own.placed & differs(own.lenses[0], spread, model.lenses[0, model.graph.lens])
+        return bool(odd.any())
+
+    def _zoomed(
+        self, model: Reconstruction, first: Graph, allowed: Tensor, share: bool
+    ) -> Reconstruction:
+        """With a lens for each zoom; see `with_shared_zooms`."""
+        # A pose found under a wrong focal length may lead nowhere, so poor fits start anew.
+        error, own = photo_errors(model)[1], with_own_focals(model)
+        own.placed &= own.held | (error < 1.5 * error.nanquantile(0.25))
+        prune(own, _TIGHT)
+        own, errors = self._grow(own, allowed), list[float]()
+        while len(errors) < 2 or (len(errors) < 8 and errors[-1] < 0.98 * errors[-2]):
+            fit_focals(own)
+            refit_points(own, own.seen_by(own.placed), _ROUGH.scale, 3)
+            self._add_points(own, own.placed)
+            # Anew each time, or the first guess would hold back a long zoom.
+            own = self._adjust(with_own_focals(own), own.placed, _TRIAL)
+            errors.append(mean_error(own))
+        model = with_shared_zooms(own, first, share)
+        self.dropped |= dict.fromkeys(where(own.placed & ~model.placed).tolist(), "open focal")
+        prune(model, _TIGHT)
+        return self.finish(model)
 
     def _close_loops(self, model: Reconstruction) -> Reconstruction:
         """Where waves meet, drift keeps their tracks apart. Joining them must explain more."""

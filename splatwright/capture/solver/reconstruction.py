@@ -65,14 +65,6 @@ class Reconstruction:
         graph, *tensors = vars(self).values()
         return Reconstruction(graph, *(tensor.clone() for tensor in tensors))
 
-    def with_own_lenses(self) -> Reconstruction:
-        """Each photo gets a copy of its lens, with the fitted focal length as its first guess."""
-        graph, own = self.graph, torch.arange(len(self.placed), device=self.placed.device)
-        tables = self.lenses, torch.cat([self.lenses[:1], graph.guess[1:]]), graph.free, graph.shift
-        lenses, guess, free, shift = (take(table, graph.lens) for table in tables)
-        graph = replace(graph, lens=own, guess=guess, free=free, shift=shift)
-        return replace(self, graph=graph, lenses=lenses).copy()
-
     def observations(self, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The features that have a point, or one of those that `among` marks, and their points."""
         features = where(self.point >= 0 if among is None else pad(among, (0, 1))[self.point])

@@ -19,6 +19,7 @@ from splatwright.capture.solver.reconstruction import Reconstruction
 FEWEST_POINTS = 12
 _LEAST_SHARE = 0.25
 _SCORED = 256
+_SHARPNESS = 400  # It halves the credit at a twentieth of the tolerance.
 
 
 def resect(
@@ -45,7 +46,7 @@ def resect(
     # A lens that no placed photo has shown yet is tried at several focal lengths.
     new = graph.free[0, lens] & (count_by(graph.lens[model.placed], graph.free.shape[1])[lens] == 0)
     zooms = (
-        [0, *(sign * 0.15 * step for step in range(1, 8) for sign in (1, -1))] if new.any() else [0]
+        [0, *(sign * 0.15 * step for step in range(1, 9) for sign in (1, -1))] if new.any() else [0]
     )
     found = []
     for zoom in zooms:
@@ -87,6 +88,9 @@ def _ransac(
     credit = (1 - x.square_().addcmul_(y, y).div_(reach)).nan_to_num_(0).clamp_min_(0) * real[
         :, None
     ]
+    # Close fits count for far more. On a plane, a mirrored tilt or a wrong focal length also keeps
+    # every point within the tolerance.
+    credit /= 1 + _SHARPNESS * (1 - credit)
     score, best = credit.sum(2).max(1)
     each = torch.arange(len(real), device=real.device)
     return poses[each, best], score, (credit[each, best] > 0).sum(1).float()

@@ -144,18 +144,18 @@ def solve(
             others = other_fisheyes(best.models[0], best.lenses, matched.fisheyes)
             best = max([best, *map(place, others)], key=_Attempt.closeness) if others else best
         lenses, slots, mapper, models = best
-        models = mapper.with_depth(models, matches.flat)
         # Last, for freer lenses would hide a wrong start, or a wrong kind of lens.
-        for number, model in enumerate(models if camera == settings.camera else ()):
-            loose = ~torch.stack([each.placed for each in models]).any(0)
-            models[number] = mapper.recalibrated(model, loose)
-        models = _ranked(models)
+        models = _ranked(mapper.recalibrated(mapper.with_depth(models, matches.flat)))
         trusted = [bool(hint.focal or hint.known) for hint in hints]
         write_database(folder / "database.db", photos, lenses, trusted, matched)
     graph, given = mapper.graph, any(photo.pose for photo in photos)
     name, doubt = "waves", doubt_of(models, graph)
-    has_turned = 2 * list(mapper.dropped.values()).count("turns") > len(photos)
-    may_help = doubt and not has_turned and find_spec("pycolmap")
+    causes = list(mapper.dropped.values())
+    # COLMAP would place such photos, but wrongly.
+    is_open = 2 * causes.count("turns") > len(photos) or 10 * causes.count("open focal") > len(
+        photos
+    )
+    may_help = doubt and not is_open and find_spec("pycolmap")
 
     if not given and (settings.mapper != "auto" or may_help):
         start, kind = time.perf_counter(), settings.mapper.replace("auto", "incremental")
@@ -170,7 +170,7 @@ def solve(
             log.warning(f"{failure} The quick solve stays.")
             found = []
         theirs = _ranked([judge.finish(adopt(part, photos, graph)) for part in found[:1]])
-        theirs = judge.with_depth(theirs, matches.flat)
+        theirs = _ranked(judge.recalibrated(judge.with_depth(theirs, matches.flat)))
         if theirs and (not models or explained(theirs[0]) > 1.01 * explained(models[0])):
             for part in found[1:]:  # COLMAP's models overlap, but a photo has one pose.
                 model = adopt(part, photos, graph)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from benchmarks.poses import pose_errors
+from benchmarks.poses import pose_errors, read_poses
 from scene.images.lenses import Warp
 from splatwright.capture.solver import bundle, mapper, solve
 from splatwright.capture.solver.records import LensHint, Photo
@@ -89,6 +89,56 @@ def test_a_zoom_that_no_tag_tells_is_found(tmp_path, alone):
     (part,) = capture.solve().parts
     capture.assert_right(part)
     assert [c.fx for c in part.lenses] == pytest.approx([c.fx for c in lenses] * 5, rel=0.02)
+
+
+def along_a_wall(count):
+    places = np.linspace(-2, 2, count)
+    return [
+        rooms.looking((2 + np.sin(3 * y) / 3, y, np.cos(5 * y) / 3), (5, y / 2, 0)) for y in places
+    ]
+
+
+def zoomed(folder, poses, chosen):
+    """Photos of one size, of which no tag says that the `chosen` have twice the focal length."""
+    lenses = [rooms.lens(focal=1.8 if index in chosen else 0.9) for index in range(len(poses))]
+    capture = Capture(folder, poses, lenses, balls=[])
+    capture.photos = [replace(photo, lens=0) for photo in capture.photos]
+    return capture
+
+
+def test_an_untagged_zoom_on_a_flat_subject_gets_its_own_lens(tmp_path, alone):
+    capture = zoomed(tmp_path, along_a_wall(10), (1, 4, 8))
+    (part,) = capture.solve().parts
+    capture.assert_right(part, degrees=1)
+    assert len(set(part.lenses)) == 2
+    assert part.lenses[1].fx == pytest.approx(2 * part.lenses[0].fx, rel=0.02)
+
+
+def test_a_lone_zoom_that_a_flat_subject_leaves_open_is_not_placed(tmp_path):
+    capture = zoomed(tmp_path, along_a_wall(7), (2,))
+    solution = capture.solve()
+    capture.assert_right(solution.parts[0], 6)
+    assert (solution.dropped, solution.mapper) == ({2: "open focal"}, "waves")
+
+
+def test_added_photos_may_have_an_untagged_zoom(tmp_path, alone):
+    capture = zoomed(tmp_path, along_a_wall(8), (0, 1))
+    capture.hints[0] = LensHint(*LENS.size, known=LENS)
+    capture.photos[3:] = [replace(p, pose=q) for p, q in zip(capture.photos, capture.poses)][3:]
+    (part,) = capture.solve().parts
+    capture.assert_right(part, degrees=1)
+    assert part.lenses[2:] == [LENS] * 6
+    assert part.lenses[0].fx == pytest.approx(2 * LENS.fx, rel=0.03)
+
+
+def test_no_start_mirrors_the_tilt_of_a_wall(tmp_path, alone, data_dir, monkeypatch):
+    monkeypatch.setattr(solve, "_STARTS", 1)
+    true = read_poses(scene := data_dir / "scenes/fox_tiny")
+    capture = Capture(tmp_path, [], [rooms.lens(112, 200)])
+    for name in sorted(true):
+        capture.add(Image.open(scene / "images" / name))
+        capture.poses.append(true[name])
+    capture.assert_right(capture.solve().parts[0], degrees=1)
 
 
 def test_copies_of_photos_do_no_harm(tmp_path, alone):
