@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-from PIL import Image
+from PIL import Image, ImageChops
 
 from benchmarks.poses import timed_conversion
 
@@ -17,7 +17,8 @@ def enlarge_photos(photos: list[Path], folder: Path) -> Path:
         with Image.open(path) as photo:
             zoom = (12e6 / (photo.width * photo.height)) ** 0.5
             large = photo.resize((round(zoom * photo.width), round(zoom * photo.height)))
-        large.save(folder / f"{path.stem}.jpg", quality=95)
+        grain = Image.effect_noise(large.size, 4).convert(large.mode)  # for a real file's size
+        ImageChops.add(large, grain, offset=-128).save(folder / f"{path.stem}.jpg", quality=95)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(enlarge, photos))

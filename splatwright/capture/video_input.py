@@ -63,6 +63,7 @@ class _Candidate:
     index: int
     frame: av.VideoFrame
     grey: np.ndarray
+    thumbnail: np.ndarray
     sharpness: float
 
 
@@ -80,22 +81,22 @@ def extract_frames(
     device: torch.device = _CPU,
 ) -> list[PreparedPhoto]:
     """Write at most `most` frames into `target`, shared among the videos by their lengths."""
-    lengths = [_frame_count(video) for video in videos]
+    stamps = list(map(_time_stamps, videos))
+    lengths = [max(1, len(each)) for each in stamps]
     wanted = pick_count(sum(lengths), most)
     target.mkdir(parents=True, exist_ok=True)
     photos: list[PreparedPhoto] = []
-    for number, (video, length) in enumerate(zip(videos, lengths, strict=True), 1):
+    for number, (video, times, length) in enumerate(zip(videos, stamps, lengths, strict=True), 1):
         picks = max(1, wanted * length // sum(lengths))
         is_panorama = are_panoramas is not False and (_is_panorama(video) or bool(are_panoramas))
         with _opened(video) as (container, stream):
             decoder = stream.codec_context
             decoder.thread_type, decoder.thread_count = "AUTO", min(threads, 16)
-            decoded = _deinterlaced(_decoded(video, container, stream))
-            frames = tqdm(decoded, video.name, length, unit="frame")
+            frames = _deinterlaced(_decoded(video, container, stream, times, picks))
             pixel_aspect = float(stream.sample_aspect_ratio or 1)
             write = partial(_write, number, pixel_aspect, max_size, is_panorama, device, target)
             workers = min(threads, _MOST_WORKERS)
-            candidates = in_threads(lambda entry: _judged(*entry), enumerate(frames), workers)
+            candidates = in_threads(_judged, frames, workers)
             kept = list(in_threads(write, _moving(_sharpest(candidates, length, picks)), workers))
         for index, (photo, sharpness) in enumerate(kept):
             around = [other for p, other in kept[max(0, index - 1) : index + 2] if p is not photo]
@@ -151,7 +152,7 @@ def _is_panorama(video: Path) -> bool:
             )
         if projection == _EQUIRECTANGULAR:
             return True
-        pictures = (Image.fromarray(_judged(0, frame).grey) for frame in chain([first], some))
+        pictures = (Image.fromarray(_judged(frame).grey) for frame in chain([first], some))
         size = round(first.width * pixel_aspect), first.height
         return may_be_panorama(size) and look_spherical(pictures, video)
 
@@ -181,23 +182,40 @@ def _opened(video: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise UserError(f"{video} is not a readable video: {error.strerror}.") from error
 
 
-def _frame_count(video: Path) -> int:
-    """Count the frames, since many containers do not state their number."""
+def _time_stamps(video: Path) -> list[int | None]:
+    """One for each frame, since many containers do not state their number."""
     with _opened(video) as (container, stream):
-        return max(1, sum(packet.size > 0 for packet in container.demux(stream)))
+        return [packet.pts for packet in container.demux(stream) if packet.size]
 
 
 def _decoded(
-    video: Path, container: InputContainer, stream: VideoStream
+    video: Path,
+    container: InputContainer,
+    stream: VideoStream,
+    stamps: list[int | None],
+    picks: int,
 ) -> Iterator[av.VideoFrame]:
-    damaged = 0
-    for packet in container.demux(stream):
-        try:
-            frames = stream.decode(packet)
-        except av.InvalidDataError:
-            damaged += 1
-        else:
-            yield from (frame for frame in frames if not frame.is_corrupt)
+    """The frames, each with its index as its time stamp.
+
+    With many to pick from, those that no other frame builds on are skipped, which often halves the
+    work. The first of each stretch never is.
+    """
+    known = sorted({stamp for stamp in stamps if stamp is not None})
+    indices, length = {stamp: index for index, stamp in enumerate(known)}, len(stamps)
+    may_skip, count, damaged = len(known) == length >= 2 * _CHOICE * picks, 0, 0
+    with tqdm(desc=video.name, total=length, unit="frame") as bar:
+        for packet in container.demux(stream):
+            is_spare = may_skip and indices.get(packet.pts or 0, 0) * picks % length >= picks
+            stream.codec_context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+            try:
+                frames = stream.decode(packet)
+            except av.InvalidDataError:
+                damaged, frames = damaged + 1, []
+            for frame in (frame for frame in frames if not frame.is_corrupt):
+                index = max(count, indices.get(frame.pts or 0, 0)) if may_skip else count
+                frame.pts, count = index, index + 1
+                yield frame
+            bar.update(packet.size > 0)
     if damaged:
         log.warning(f"leaving out {damaged} damaged frames of {video}.")
 
@@ -218,16 +236,19 @@ def _deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
             graph.vpush(frame)
             with suppress(av.BlockingIOError, av.EOFError):
                 while True:
-                    yield graph.vpull()
+                    whole = graph.vpull()
+                    whole.pts = (whole.pts or 0) // 2  # The filter counts fields.
+                    yield whole
 
 
-def _judged(index: int, frame: av.VideoFrame) -> _Candidate:
+def _judged(frame: av.VideoFrame) -> _Candidate:
     """A frame with its sharpness, which is the variance of its Laplacian."""
     width, height = fitted_size(frame.width, frame.height, _JUDGED_SIZE)
     grey = frame.reformat(width, height, "gray", interpolation="AREA", threads=1).to_ndarray()
     g = grey.astype(np.float32)
     edges = g[:-2, 1:-1] + g[2:, 1:-1] + g[1:-1, :-2] + g[1:-1, 2:] - 4 * g[1:-1, 1:-1]
-    return _Candidate(index, frame, grey, float(edges.var()))
+    thumbnail = np.asarray(Image.fromarray(grey).resize((32, 32), reducing_gap=4), float)
+    return _Candidate(frame.pts or 0, frame, grey, thumbnail, float(edges.var()))
 
 
 def _best_of_each(
@@ -248,9 +269,8 @@ def _moving(picks: Iterator[_Candidate]) -> Iterator[_Candidate]:
 
     def moves_until(pick: _Candidate) -> int:
         nonlocal last, moves
-        thumbnail = np.asarray(Image.fromarray(pick.grey).resize((32, 32)), float)
-        if np.abs(thumbnail - last).mean() >= _STANDING_STILL:
-            last, moves = thumbnail, moves + 1
+        if np.abs(pick.thumbnail - last).mean() >= _STANDING_STILL:
+            last, moves = pick.thumbnail, moves + 1
         return moves
 
     return _best_of_each(picks, moves_until)

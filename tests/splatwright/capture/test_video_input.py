@@ -157,3 +157,19 @@ def test_only_interlaced_clips_lose_their_combs(tmp_path, fields):
         for name, expected in zip(names, moments[:, 0] if fields else woven, strict=True)
     ]
     assert max(errors) < 3
+
+
+@pytest.mark.parametrize("x264", ["bframes=7:b-adapt=0:b-pyramid=0:scenecut=0", "tff=1"])
+def test_each_stretch_of_a_long_clip_gives_a_frame_under_its_own_number(tmp_path, x264):
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=30, options={"x264-params": x264})
+        stream.width, stream.height = 64, 48
+        for index in range(60):
+            pixels = noise(0) // 8 + 3 * index
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    names = picked([tmp_path / "a.mp4"], tmp_path, most=10)
+    indices = np.array([int(name[3:9]) for name in names])
+    assert (indices // 6).tolist() == list(range(10))
+    levels = [np.mean(Image.open(tmp_path / "out" / name)) for name in names]
+    assert levels == pytest.approx((noise(0) // 8).mean() + 3 * indices, abs=1.4)
