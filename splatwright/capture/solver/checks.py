@@ -20,6 +20,7 @@ _MOST_FOCAL_UNCERTAINTY = 0.015
 _LONGEST_FOCAL = 6  # in longer sides
 _MISSED_BY = math.radians(0.7)
 _MOST_CONTRADICTION = 0.15
+_AMPLE_POINTS = 150
 _LEAST_PLACED = 0.9
 SURE_MATCHES = 30  # fewer may be chance
 
@@ -51,28 +52,32 @@ def contradictions(model: Reconstruction, photos: Tensor) -> Tensor:
     return torch.stack([counts, graph.pair_matches * judged])
 
 
-def contradicted(model: Reconstruction, by_pair: Tensor) -> Tensor:
-    """[photos] bool: most of the photo's matches are among the `contradictions`."""
+def contradicted(model: Reconstruction, by_pair: Tensor, share: float = 0.6) -> Tensor:
+    """[photos] bool: over that `share` of the photo's matches are among the `contradictions`."""
     wrong, matches = sum_by(by_pair.repeat(1, 2), model.graph.pairs.flatten(), len(model.placed))
-    return wrong > 0.6 * matches
+    return wrong > share * matches
 
 
 def failed_photos(model: Reconstruction) -> dict[int, str]:
     """The placed photos that fail a check, each with the first of these that it fails.
 
-    few points:  it sees too few to be placed by them
+    few points:  too few of its points are seen by two other photos
     uncertain:   its points are so bunched that they leave the rest of the picture open
     open focal:  its lens is its own, and a flat subject does not tell zooming from stepping back
     large error: it fits its points far worse than the others do, as with blur or a wrong lens
-    disagrees:   most of its matches point to another pose
+    disagrees:   most of its matches point to another pose, or a third if few points hold it
     """
-    seen, error = photo_errors(model)
+    error, by_pair = photo_errors(model)[1], contradictions(model, model.placed)
+    # A point of two views fits wherever the photo slides along their baseline.
+    firm = count_by(model.graph.photo[model.observations(model.track_lengths() > 2)[0]], len(error))
+    is_wrong = contradicted(model, by_pair)
+    is_weak = contradicted(model, by_pair * ~is_wrong[model.graph.pairs].any(0), 0.35)
     checks = {
-        "few points": seen < FEWEST_POINTS,
+        "few points": firm < FEWEST_POINTS,
         "uncertain": ~(_uncertainty(model) * error < _MOST_UNCERTAINTY),
         "open focal": _focal_uncertainty(model) * error > _MOST_FOCAL_UNCERTAINTY,
         "large error": error > (4 * error.nanmedian()).clamp_min(1.5),
-        "disagrees": contradicted(model, contradictions(model, model.placed)),
+        "disagrees": is_wrong | (is_weak & (firm < _AMPLE_POINTS)),
     }
     failed = (
         torch.stack(list(checks.values()), 1) & (model.placed & ~model.held)[:, None]

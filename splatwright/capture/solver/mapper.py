@@ -20,6 +20,7 @@ from splatwright.capture.solver.checks import (
     SURE_MATCHES,
     contradicted,
     contradictions,
+    explained,
     failed_photos,
     mean_error,
     only_turns,
@@ -35,6 +36,7 @@ from splatwright.capture.solver.zooms import differs, fit_focals, with_own_focal
 
 _TIGHT, _LOOSE, _DRIFT = 4, 10, 150  # pixels of error: that stay, that are tried, across a loop
 _TRIES = 4  # first pairs for a part
+_DOUBTFUL = 0.25  # the share of a photo's matches that contradict its pose
 _GROWTH = 1.2  # between adjustments of all photos; other waves adjust only their neighbours
 
 
@@ -83,6 +85,7 @@ class Mapper:
         while model := self._grow(given, left) if given else self._best_start(left):
             # With its loops closed, and all of its points made, it may take more photos.
             model = self._grow(self._close_loops(model), left)
+            model = self._placed_again(model, left)
             left &= ~model.placed
             models.append(self.finish(model))
             given = None
@@ -132,6 +135,23 @@ class Mapper:
                 model.placed &= (self._points_seen(model) >= FEWEST_POINTS) | model.held
                 self._add_points(model, new)
                 self.advance(count)
+        return model
+
+    def _placed_again(self, model: Reconstruction, allowed: Tensor) -> Reconstruction:
+        """Places doubtful photos again, now that there are more points to place them by."""
+        for _ in range(2):
+            error = photo_errors(model)[1]
+            doubtful = contradicted(model, contradictions(model, model.placed), _DOUBTFUL)
+            doubtful = (doubtful | (error > 2 * error.nanmedian())) & ~model.held
+            trial = model.copy()
+            trial.placed &= ~doubtful
+            if not doubtful.any() or trial.placed.sum() < FEWEST_PHOTOS:
+                break
+            prune(trial, _TIGHT)
+            trial = self._grow(trial, allowed)
+            if explained(trial) < 0.5 * explained(model):
+                break
+            model = trial
         return model
 
     def _next_wave(self, model: Reconstruction, share: Tensor) -> Tensor:

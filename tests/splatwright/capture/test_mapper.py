@@ -55,10 +55,15 @@ def ring_road(count, noise, false_pairs=(), seed=0):
     return poses, make_graph(photos, hints, [guess], Matched(None, keypoints, None, matches))[0]
 
 
+def mapped(graph):
+    effort = effort_for(len(graph.lens), torch.device("cpu"))
+    (model,) = Mapper(graph, effort, torch.Generator().manual_seed(0), int).models(None)
+    return model
+
+
 def solved(poses, graph):
     """The one model, and its worst error of rotation."""
-    effort = effort_for(len(poses), torch.device("cpu"))
-    (model,) = Mapper(graph, effort, torch.Generator().manual_seed(0), int).models(None)
+    model = mapped(graph)
     assert model.placed.all()
     found = model.rotations.double().numpy(), model.centres.double().numpy()
     return model, pose_errors(*found, *map(np.array, zip(*poses)))[0].max()
@@ -68,15 +73,25 @@ def solved(poses, graph):
 def test_a_long_loop_is_closed(monkeypatch, closing):
     if not closing:
         monkeypatch.setattr(Mapper, "_close_loops", lambda _, model: model)
-    model, _ = solved(*ring_road(100, noise=0.7))
+    model = mapped(ring_road(100, noise=0.7)[1])
     joined, possible = checks.pair_agreement(model)
-    assert (joined >= 0.5 * possible).all() == closing
+    assert (model.placed.all() & (joined >= 0.5 * possible).all()) == closing
 
 
 def test_repeated_patterns_do_not_fold_the_model():
     poses, graph = ring_road(50, noise=0.3, false_pairs=[(i, i + 25) for i in range(0, 25, 4)])
     model, error = solved(poses, graph)
     assert error < 0.5 and not checks.doubt_of([model], graph)
+
+
+def test_a_photo_that_only_pairs_hold_is_not_placed():
+    model, _ = solved(*ring_road(48, noise=0.3))
+    features, _ = model.observations(model.seen_by(torch.arange(48) == 20))
+    model.point[features[(model.graph.photo[features] - 20.5).abs() > 1]] = -1
+    prune(model, 4)
+    assert (
+        checks.photo_errors(model)[0][20] > 50 and checks.failed_photos(model)[20] == "few points"
+    )
 
 
 def test_a_fold_is_noticed():
