@@ -96,8 +96,8 @@ def checked_settings(
     return GaussianRasterizationSettings(
         _checked_side("image_height", settings.image_height),
         _checked_side("image_width", settings.image_width),
-        _checked_positive("tanfovx", settings.tanfovx),
-        _checked_positive("tanfovy", settings.tanfovy),
+        checked_positive("tanfovx", settings.tanfovx),
+        checked_positive("tanfovy", settings.tanfovy),
         checked_setting("bg", settings.bg, (3,), like),
         float(settings.scale_modifier),
         checked_setting("viewmatrix", settings.viewmatrix, (4, 4), like),
@@ -107,7 +107,7 @@ def checked_settings(
         settings.prefiltered,
         settings.debug,
         settings.antialiasing,
-        _checked_positive("near", settings.near),
+        checked_positive("near", settings.near),
         *settings[14:],
     )
 
@@ -118,7 +118,7 @@ def _checked_side(name: str, pixels: int) -> int:
     return pixels
 
 
-def _checked_positive(name: str, number: float) -> float:
+def checked_positive(name: str, number: float) -> float:
     if not 0 < (number := float(number)) < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {number}")
     return number

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import core
 from .calls import GaussianRasterizationSettings, RasterInputs, RasterOptions, SplatRules
-from .checks import checked_dilation, checked_rows, checked_settings
+from .checks import checked_dilation, checked_positive, checked_rows, checked_settings
 from .geometry import exact_product, strip_symmetric
 from .rendering import RasterCamera
 from .sh import MAX_SH_DEGREE, sh_colors
@@ -76,7 +76,7 @@ def rasterization(
             raise TypeError(f"rasterization() got an unexpected keyword argument '{name}'")
         if getattr(value, "name", None) != "GLOBAL":  # the shutter that does not roll
             _check_choice(name, value, _LATER_OPTIONS[name])
-    count = len(viewmats)
+    near_plane, count = checked_positive("near_plane", near_plane), len(viewmats)
     if not count or viewmats.shape != (count, 4, 4) or Ks.shape != (count, 3, 3):
         raise ValueError(
             "viewmats and Ks must have the shapes [C, 4, 4] and [C, 3, 3], without batch "

@@ -165,6 +165,7 @@ def test_covariances_and_the_radii_of_later_versions():
         {"sparse_grad": True},
         {"distributed": True},
         {"tile_size": 8},
+        {"near_plane": 0.0},
         {"render_mode": "RGBD"},
         {"rasterize_mode": "smooth"},
         {"sh_degree": 5},
