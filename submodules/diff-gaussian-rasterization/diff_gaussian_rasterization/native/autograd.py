@@ -39,11 +39,7 @@ def rasterize(
             stages, inputs, settings._replace(bg=torch.zeros_like(background)), options
         )
         return drawn._replace(color=drawn.color + (1 - drawn.alpha) * background[:, None, None])
-    count = 0
-    if inputs.features is not None:
-        count = inputs.features.shape[1]
-        inputs = inputs._replace(features=_in_aligned_quads(inputs.features))
-    call = (stages, inputs, settings, options, count, learning)
+    call = (stages, inputs, settings, options, learning)
     camera = (settings.viewmatrix, settings.projmatrix, settings.campos)
     return RasterOutputs._make(_Rasterize.apply(*inputs, *camera, call))
 
@@ -63,7 +59,7 @@ class _Rasterize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-        stages, inputs, settings, options, count, learning = arguments[-1]
+        stages, inputs, settings, options, learning = arguments[-1]
         for_backward = learning and True in ctx.needs_input_grad
         is_pulled = for_backward and inputs.absolute is not None
         asks_more = options.median or options.counting or options.max_alpha != MAX_ALPHA
@@ -77,6 +73,7 @@ class _Rasterize(torch.autograd.Function):
         if is_general:
             size = (settings.image_height, settings.image_width)
             counting = options.counting or Counting()
+            count = 0 if inputs.features is None else inputs.features.shape[1]
             features = None if inputs.features is None else inputs.features.new_empty(count, *size)
             median = radii.new_full(size, -1) if options.median else None
             counts = torch.zeros_like(radii) if options.counting else None
@@ -184,13 +181,6 @@ def _camera_gradients(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     unused = sums.new_zeros(4)
     rows = torch.cat([view, unused, clip[:8], unused, clip[8:]]).view(2, 4, 4)
     return rows[0].T, rows[1].T, position
-
-
-def _in_aligned_quads(features: Tensor) -> Tensor:
-    features = features.contiguous()
-    if features.shape[1] % 4:
-        return torch.nn.functional.pad(features, (0, -features.shape[1] % 4))
-    return features.clone() if features.data_ptr() % 16 else features
 
 
 def _address(tensor: Tensor | None) -> int:
