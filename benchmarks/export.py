@@ -55,7 +55,9 @@ def main() -> None:
         size = Path("in.ply").stat().st_size
         print(f"{COUNT:,} Gaussians of SH degree 3, {size / 1e6:,.0f} MB; {usable_cores()} cores")
         for source, target, edits in CASES:
-            seconds, memory = call_apart(convert, [source, "-o", target, *edits.split()])
+            seconds, memory = call_apart(
+                convert, [source, "-o", target, "--overwrite", *edits.split()]
+            )
             megabytes = Path(target).stat().st_size / 1e6
             print(f"{source} to {target} {edits}: {seconds:.1f} s, {megabytes:,.0f} MB,", end=" ")
             print(f"RAM of {memory / size:.2f} times the PLY")
