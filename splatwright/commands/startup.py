@@ -33,6 +33,7 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     finally:
         gc.freeze()
         gc.enable()
+    _skip_destructors()
 
 
 def gpu_index(flags: Mapping[str, Any]) -> int | None:
@@ -44,6 +45,17 @@ def gpu_index(flags: Mapping[str, Any]) -> int | None:
         return int(index)
     # A rank's follows from how many there are, and a resumed run's from its stored options.
     return None if "RANK" in os.environ or (flags.get("resume") and "device" not in flags) else 0
+
+
+def _skip_destructors() -> None:
+    """Spare the exit the 0.1 s or more in which torch's libraries unregister their operators.
+
+    C runs its exit handlers after all of Python's, and the latest first. So these two follow
+    those of any library that is loaded later: one flushes C's files, and one ends with the status.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):  # glibc
+        libc.on_exit(libc._exit, None)
+        libc.__cxa_atexit(libc.fflush, None, None)
 
 
 def _start_gpu(index: int) -> None:

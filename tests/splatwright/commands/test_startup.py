@@ -47,3 +47,24 @@ assert torch.ones(3, device="cuda").sum() == 3
 @pytest.mark.gpu
 def test_torch_finds_the_context_made():
     subprocess.run([sys.executable, "-c", STARTING], cwd=Path(__file__).parents[3], check=True)
+
+
+ENDING = """
+import atexit, ctypes, sys
+atexit.register(print, "by Python")
+from splatwright.commands.startup import import_torch
+
+import_torch(None)
+libc = ctypes.CDLL(None)
+libc.fopen.restype = ctypes.c_void_p
+libc.fputs(b"by C", ctypes.c_void_p(libc.fopen(sys.argv[1].encode(), b"w")))
+sys.exit(7)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_quick_exit_keeps_the_status_and_what_was_written(tmp_path):
+    command = [sys.executable, "-c", ENDING, tmp_path / "file"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (7, "by Python\n")
+    assert (tmp_path / "file").read_text() == "by C"
