@@ -22,8 +22,8 @@ CAUSES = {
     "turning on the spot": "the camera seems to have turned on the spot, which gives no depth. "
     "Take a step between photos",
     "little overlap": "too little overlap for a sure pose. Add photos in between, with --add",
-    "unknown lens": "no other photo has this lens, and a flat subject does not show its focal "
-    "length. Add more photos from that camera, with --add",
+    "unknown lens": "another lens or zoom than the rest, whose focal length a flat subject does "
+    "not show. Keep to one zoom, or add photos with this one from an angle, with --add",
     "misfit": "no pose fits. Something moved, a pattern repeats, or the zoom changed",
     "unknown": "not in the model",
 }
@@ -46,14 +46,14 @@ def causes_of(solution: Solution, paths: Sequence[Path]) -> dict[int, str]:
             return "separate part"
         if solution.dropped.get(index) == "turns":
             return "turning on the spot"
+        if solution.dropped.get(index) == "open focal":  # A digital zoom would pass for blur.
+            return "unknown lens"
         if solution.features[index] < _FEWEST_FEATURES:
             return "no detail"
         if _sharpness(paths[index]) < _BLURRED * usual_sharpness():
             return "blur"
         if solution.dropped.get(index) in ("large error", "disagrees"):
             return "misfit"
-        if solution.dropped.get(index) == "open focal":
-            return "unknown lens"
         own = (solution.pairs == index).any(1)
         if not own.any() or (placed.any() and solution.group[index] not in solution.group[placed]):
             return "no overlap"

@@ -3,11 +3,11 @@
 import math
 import shutil
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
+from itertools import repeat
 from os.path import splitext
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from scene.images.faces import face_axes, faces_of
 from scene.images.lenses import PANORAMA, Warp, project
 from scene.images.ring import host_block
 from scene.readers.conversion import MASKS_FOLDER
+from scene.storage.system import in_threads
 from scene.view import Lens
 from splatwright.capture.photo_input import exposure_tags, remove_metadata, save_image, threads_for
 from splatwright.capture.solver.records import Part
@@ -105,7 +106,15 @@ def undistort_images(
     A pinhole's image keeps its pixels. A face that its mask hides is left out.
     """
 
-    def convert(name: str, grids: Tensor | None, own: threading.local) -> None:
+    own, by_lens = threading.local(), dict[Lens, list[str]]()
+    for name, lens in lenses.items():
+        by_lens.setdefault(lens, []).append(name)
+
+    def jobs() -> Iterator[tuple[str, Tensor | None]]:
+        for lens, names in by_lens.items():
+            yield from zip(names, repeat(_grids(lens, device)))
+
+    def convert(name: str, grids: Tensor | None) -> None:
         lens, photo, mask = lenses[name], images / name, masks / f"{name}.png"
         names, folders = _names(name, lens), [scene / "images", scene / MASKS_FOLDER]
         for folder in folders[: 1 + mask.exists()]:
@@ -116,8 +125,8 @@ def undistort_images(
                 raise UserError("{} has {} pixels, but its camera has {}.".format(photo, *sizes))
             if grids is not None:
                 tags = exposure_tags(image.getexif())
-                if not hasattr(own, "room"):  # Fresh pages would cost more than the copies do.
-                    size = max(4 * image.width * image.height, 2 * grids.numel())
+                size = max(4 * image.width * image.height, 2 * grids.numel())
+                if len(getattr(own, "room", ())) < size:  # Fresh pages cost more than copies do.
                     own.room = host_block(size, device).numpy()
                 pixels, mode = (
                     rgba_array(image, own.room),
@@ -142,11 +151,10 @@ def undistort_images(
                 save_image(keep, folders[1] / f"{view}.png")
             save_image(picture, folders[0] / view, tags)
 
-    for lens in dict.fromkeys(lenses.values()):
-        names, grids = [name for name in lenses if lenses[name] == lens], _grids(lens, device)
-        with ThreadPoolExecutor(threads_for([images / names[0]], threads)) as pool:
-            for _ in pool.map(partial(convert, grids=grids, own=threading.local()), names):
-                advance(1)
+    largest = sorted(lenses, key=lambda name: math.prod(lenses[name].size))[-1:]
+    threads = threads_for([images / name for name in largest], threads)
+    for _ in in_threads(lambda job: convert(*job), jobs(), threads, 2):
+        advance(1)
     if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache()
 
