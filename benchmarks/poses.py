@@ -107,11 +107,14 @@ def pose_errors(
     roll = np.einsum("nji,njk->ik", true_rotations, rotations) * ours.std() * true.std()
     left, _, right = np.linalg.svd(true.T @ ours + 1e-2 * roll)
     turn = left @ np.diag([1, 1, np.linalg.det(left @ right)]) @ right
-    chords = np.linalg.norm(rotations @ turn.T - true_rotations, axis=(1, 2))
     ours = ours @ turn.T
     misses = np.linalg.norm(ours * (ours * true).sum() / (ours * ours).sum() - true, axis=1)
-    angles = np.degrees(2 * np.arcsin((chords / 8**0.5).clip(0, 1)))
-    return angles, misses / np.linalg.norm(true, axis=1).mean()
+    return _angles(rotations, true_rotations, turn), misses / np.linalg.norm(true, axis=1).mean()
+
+
+def _angles(rotations: np.ndarray, true_rotations: np.ndarray, turn: np.ndarray) -> np.ndarray:
+    chords = np.linalg.norm(rotations @ turn.T - true_rotations, axis=(1, 2))
+    return np.degrees(2 * np.arcsin((chords / 8**0.5).clip(0, 1)))
 
 
 def read_poses(scene: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -145,8 +148,12 @@ def _report(
     line = f"{title}: {run[0]:.1f} s, {len(found)} of {offered} placed, {run[2]:.1f} GiB of GPU"
     if true and found:
         columns = (*zip(*found.values()), *zip(*(true[name] for name in found)))
-        angles, _ = pose_errors(*map(np.array, columns))
-        line += f", rotation error {np.median(angles):.3f}° (worst {angles.max():.2f}°)"
+        rotations, centres, true_rotations, true_centres = map(np.array, columns)
+        angles, _ = pose_errors(rotations, centres, true_rotations, true_centres)
+        line += f", rotation error {np.median(angles):.3f}° (worst {angles.max():.2f}°"
+        left, _, right = np.linalg.svd(np.einsum("nji,njk->ik", true_rotations, rotations))
+        line += f"; {np.median(_angles(rotations, true_rotations, left @ right)):.3f}° if fitted to"
+        line += " the rotations)"
     print(line, "\n ", ", ".join(f"{stage} {s:.1f}" for stage, s in run[1].items()), flush=True)
 
 

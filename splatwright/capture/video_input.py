@@ -287,13 +287,18 @@ def _upright(
         frame.colorspace = _BT2020 if is_wide else _BT709 if is_hd else _BT601
     is_scaled = (width, height) != (frame.width, frame.height)
     how = _EXACT | (Interpolation.LANCZOS if is_scaled else Interpolation.BILINEAR)
-    layout = "rgb48le" if is_hdr else "rgb24"
+    layout = "rgb48le" if is_hdr else "rgba"
     pixels = frame.reformat(width, height, layout, interpolation=how, threads=1).to_ndarray()
     if is_hdr:
         pixels = tone_map(pixels, frame.color_trc, device)
     elif frame.color_primaries == _BT2020:
-        pixels = _narrow_gamut(pixels)
-    image = Image.fromarray(pixels)
+        pixels = _narrow_gamut(pixels[..., :3])
+    if pixels.shape[2] == 3:
+        pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
+    # Pillow shares four channels. Three it would copy under Python's lock, stalling the decoder.
+    image = Image.frombuffer(
+        "RGBX", (width, height), np.ascontiguousarray(pixels), "raw", "RGBX", 0, 1
+    )
     if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]
         # The stored (x, y) is shown at (ax + cy, bx + dy).
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
