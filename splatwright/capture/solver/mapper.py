@@ -32,7 +32,12 @@ from splatwright.capture.solver.reconstruction import Graph, Reconstruction
 from splatwright.capture.solver.resection import FEWEST_POINTS, resect
 from splatwright.capture.solver.start import first_pairs
 from splatwright.capture.solver.tracks import prune, spread, thinned, triangulate
-from splatwright.capture.solver.zooms import differs, fit_focals, with_own_focals, with_shared_zooms
+from splatwright.capture.solver.zooms import (
+    fit_focals,
+    has_odd_focals,
+    with_own_focals,
+    with_shared_zooms,
+)
 
 _TIGHT, _LOOSE, _DRIFT = 4, 10, 150  # pixels of error: that stay, that are tried, across a loop
 _TRIES = 4  # first pairs for a part
@@ -219,14 +224,17 @@ class Mapper:
         if gains.centring > max(gains.zooms, _CLEAR_GAIN):
             model = self._centred(model, loose)
             gains = self._gains(model)._replace(centring=0)
-        first = model.graph
+        first = model
         for turn in range(_ZOOM_ROUNDS):
             is_due = gains.zooms > _ZOOM_GAIN
-            if not is_due and not self._has_odd_focals(model, loose & (turn == 0)):
+            if model.placed.sum() < FEWEST_PHOTOS or not (
+                is_due or self._has_odd_focals(model, loose & (turn == 0))
+            ):
                 break
             # If steps of zoom have not done it, the zoom is gradual.
-            model = self._zoomed(model, first, allowed, share=not (is_due and turn))
-            gains = self._gains(model)
+            if not (zoomed := self._zoomed(model, first, allowed, share=not (is_due and turn))):
+                break
+            model, gains = zoomed, self._gains(zoomed)
         return self._centred(model, loose) if gains.centring > _CLEAR_GAIN else model
 
     def _centred(self, model: Reconstruction, loose: Tensor) -> Reconstruction:
@@ -257,19 +265,19 @@ class Mapper:
         own = with_own_focals(model)
         if self._sightings(own, loose, model.graph.pair_matches >= SURE_MATCHES)[0].numel():
             own = self._grow(own, loose)
-        spread = fit_focals(own)
-        odd = own.placed & differs(own.lenses[0], spread, model.lenses[0, model.graph.lens])
-        return bool(odd.any())
+        return has_odd_focals(own, model.lenses[0, model.graph.lens])
 
     def _zoomed(
-        self, model: Reconstruction, first: Graph, allowed: Tensor, share: bool
-    ) -> Reconstruction:
+        self, model: Reconstruction, first: Reconstruction, allowed: Tensor, share: bool
+    ) -> Reconstruction | None:
         """With a lens for each zoom; see `with_shared_zooms`."""
         # A pose found under a wrong focal length may lead nowhere, so poor fits start anew.
         error, own = photo_errors(model)[1], with_own_focals(model)
         own.placed &= own.held | (error < 1.5 * error.nanquantile(0.25))
         prune(own, _TIGHT)
         own, errors = self._grow(own, allowed), list[float]()
+        if own.placed.sum() < FEWEST_PHOTOS or not own.points.numel():
+            return None
         while len(errors) < 2 or (len(errors) < 8 and errors[-1] < 0.98 * errors[-2]):
             fit_focals(own)
             refit_points(own, own.seen_by(own.placed), _ROUGH.scale, 3)
@@ -277,10 +285,11 @@ class Mapper:
             # Anew each time, or the first guess would hold back a long zoom.
             own = self._adjust(with_own_focals(own), own.placed, _TRIAL)
             errors.append(mean_error(own))
-        model = with_shared_zooms(own, first, share)
-        self.dropped |= dict.fromkeys(where(own.placed & ~model.placed).tolist(), "open focal")
-        prune(model, _TIGHT)
-        return self.finish(model)
+        if not (zoomed := with_shared_zooms(own, first, share)):
+            return None
+        self.dropped |= dict.fromkeys(where(own.placed & ~zoomed.placed).tolist(), "open focal")
+        prune(zoomed, _TIGHT)
+        return self.finish(zoomed)
 
     def _close_loops(self, model: Reconstruction) -> Reconstruction:
         """Where waves meet, drift keeps their tracks apart. Joining them must explain more."""

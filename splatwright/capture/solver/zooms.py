@@ -19,7 +19,7 @@ from splatwright.capture.solver.arrays import (
 )
 from splatwright.capture.solver.bundle import linearise, refit_points
 from splatwright.capture.solver.optics import SPHERE
-from splatwright.capture.solver.reconstruction import Graph, Reconstruction
+from splatwright.capture.solver.reconstruction import Reconstruction
 from splatwright.capture.solver.tracks import thinned
 
 _FITTED = 256  # points of a photo, at most
@@ -29,7 +29,9 @@ _LONGEST_STEP = 0.3  # of the focal length
 # Two focal lengths differ if they are this share apart, and this many standard deviations. On flat
 # subjects, flaws such as a rolling shutter feign a quarter, and six deviations.
 _APART = (0.3, 2.5), (0.05, 9), (0.015, 20)
-_LEAST_SPREAD, _MOST_SPREAD = 0.0005, 0.08  # the latter of a photo that shows its zoom
+# Standard deviations of a photo's focal length: the least, that of a subject with depth, the most
+# for a lens of its own, and the most at which it shows a zoom to others.
+_LEAST_SPREAD, _SHARP, _MOST_OPEN, _MOST_SPREAD = 0.0005, 0.005, 0.015, 0.08
 _MOST_ZOOMS = 3  # of a lens; more are a gradual one
 _USUAL_STRIDE = 0.15  # the share by which the distance to the subject varies
 
@@ -98,6 +100,7 @@ def fit_focals(model: Reconstruction, goal: Tensor | None = None) -> Tensor:
         if not (step[:, 6].abs() > 0.005).any():
             break
     spread = (inverse[:, 6, 6] * variance).abs().sqrt().float().nan_to_num(1)
+    # What is held has next to none.
     return torch.full_like(model.lenses[0], _LEAST_SPREAD / 100).index_add(
         0, photos, spread + _LEAST_SPREAD
     )
@@ -108,58 +111,111 @@ def _deviations(focal: Tensor, spread: Tensor, other: Tensor) -> Tensor:
     return (2 * (other - focal)).expm1().abs() / (2 * spread)
 
 
-def differs(focal: Tensor, spread: Tensor, other: Tensor) -> Tensor:
+def _differs(focal: Tensor, spread: Tensor, other: Tensor) -> Tensor:
     """Whether photos with these fits cannot have the `other` focal length; all are logarithms."""
     gap, deviations = (other - focal).abs(), _deviations(focal, spread, other)
     return torch.stack([(gap > share) & (deviations > count) for share, count in _APART]).any(0)
 
 
-def with_shared_zooms(model: Reconstruction, first: Graph, share: bool) -> Reconstruction:
-    """Photos that shared a lens in `first`, and whose own focal lengths agree, share one again.
+def _depths(model: Reconstruction) -> Tensor:
+    """The logarithm of each photo's mean distance from its points."""
+    features, point = model.observations()
+    photo, count = model.graph.photo[features], len(model.placed)
+    depths = (take(model.points, point) - take(model.centres.T, photo)).norm(dim=0).log()
+    return sum_by(depths, photo, count) / count_by(photo, count)
+
+
+def has_odd_focals(own: Reconstruction, shared: Tensor) -> bool:
+    """Whether a photo of a model `with_own_focals` does not have its `shared` focal length.
+
+    On a plane, a rolling shutter feigns any zoom, at random. So there the odd photo must come to be
+    as far from the subject as others are. And either the rest fit their lenses, or most photos that
+    seem as near as it does are odd in the same way.
+    """
+    spread = fit_focals(own := own.copy())
+    focal, spread, shared, depth = torch.stack([own.lenses[0], spread, shared, _depths(own)])[
+        :, own.placed
+    ]
+    odd, change = _differs(focal, spread, shared), focal - shared
+    gap, seeming = change[odd].abs(), depth - change
+    peers = (depth[odd, None] - depth[~odd]).abs() < gap[:, None] / 4
+    alike = (seeming[odd, None] - seeming).abs() < gap[:, None] / 4
+    agreeing = (alike & (change / change[odd, None] > 0.4)).sum(1)
+    is_calm = (gap > 15 * change.abs().quantile(0.25)) & (
+        _deviations(focal, spread, shared).quantile(0.4) < 2
+    )
+    is_likely = (peers.sum(1) > 0.1 * len(depth)) & (is_calm | (agreeing > 2 + 0.5 * alike.sum(1)))
+    return bool(((spread[odd] < _SHARP) | is_likely).any())
+
+
+def with_shared_zooms(
+    model: Reconstruction, before: Reconstruction, share: bool
+) -> Reconstruction | None:
+    """Photos that shared a lens `before`, and whose own focal lengths agree, share one again.
 
     Those whose zoom stays open are no longer placed. Without `share`, each keeps its own lens.
+    Returns None if the zooms are likely feigned: the subject is flat, and most photos are alone
+    with an open focal length, or their distances from it vary more than before.
     """
     spread, lens = fit_focals(model := model.copy()), model.graph.lens.clone()
-    features, point = model.observations()
-    photo = model.graph.photo[features]
-    depths = (take(model.points, point) - take(model.centres.T, photo)).norm(dim=0).log()
-    depth = sum_by(depths, photo, len(lens)) / count_by(photo, len(lens))
-    fits = torch.stack([model.lenses[0], spread, depth]).cpu()
+    first, fits = before.graph, torch.stack([model.lenses[0], spread, _depths(model)]).cpu()
     for number in first.lens[model.placed].unique() if share else ():
         own = where(model.placed & (first.lens == number))
         zoom, is_sure = (t.to(own.device) for t in _zooms(*fits[:, own.cpu()]))
         lens[own], model.placed[own] = own[zoom], is_sure | model.held[own]
+    is_open = (count_by(lens, len(lens))[lens] == 1) & (spread > _MOST_OPEN)
     fit_focals(model, model.lenses[0, lens])
     refit_points(model, model.seen_by(model.placed), 2, 3)
+    now, then = (_depths(m)[m.placed & before.placed].std() for m in (model, before))
+    if spread[model.placed].median() > _SHARP and (
+        now > then + 0.01 or 2 * is_open[model.placed].sum() > model.placed.sum()
+    ):
+        return None
+    model.placed &= ~is_open
     free = torch.cat([model.graph.free[:1], take(first.free[1:], first.lens)])
     guess = torch.cat([model.lenses[:1], take(first.guess[1:], first.lens)])
     return replace(model, graph=replace(model.graph, lens=lens, guess=guess, free=free))
 
 
-def _zooms(focal: Tensor, spread: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-    """For each photo, the photo whose focal length it takes, and whether it surely has that."""
+def _runs(focal: Tensor, spread: Tensor, depth: Tensor) -> dict[int, Tensor]:
+    """The runs of focal lengths that are zooms, the longest first, each under its middle photo."""
     shown = where(spread <= spread.min().clamp_min(_MOST_SPREAD))
     shown = shown[focal[shown].argsort()]
     gaps = focal[shown].diff() > (3 * spread[shown[1:]].hypot(spread[shown[:-1]])).clamp_min(0.015)
-    zooms, sizes = list[int](), list[int]()
-    for run in sorted(shown.tensor_split(where(gaps) + 1), key=len, reverse=True):
+    runs, found = (
+        sorted(shown.tensor_split(where(gaps) + 1), key=len, reverse=True),
+        dict[int, Tensor](),
+    )
+    for run in runs:
         weights = (spread[run] ** -2).cumsum(0)
         middle = int(run[(weights < weights[-1] / 2).sum()])
-        if differs(focal[middle], spread[middle] / min(len(run), 4) ** 0.5, focal[zooms]).all():
-            zooms.append(middle)
-            sizes.append(len(run))
+        stride = depth[run].median() - depth[runs[0]].median()
+        is_steady = stride.abs() <= (stride - focal[run].median() + focal[runs[0]].median()).abs()
+        mean_spread = spread[middle] / min(len(run), 4) ** 0.5
+        is_new = _differs(focal[middle], mean_spread, focal[list(found)]).all()
+        if run is runs[0] or (is_new and (is_steady or spread[middle] < _MOST_OPEN)):
+            found[middle] = run
+    return found
 
-    if len(zooms) > _MOST_ZOOMS:
+
+def _zooms(focal: Tensor, spread: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
+    """For each photo, the photo whose focal length it takes, and whether it surely has that."""
+    runs = _runs(focal, spread, depth)
+    if len(runs) > _MOST_ZOOMS:
         return torch.arange(len(focal)), torch.ones_like(focal, dtype=torch.bool)
+    zooms, sizes = list(runs), list(map(len, runs.values()))
 
     # Where a plane leaves it open, the camera more likely kept its distance than its zoom.
-    strides = (depth - depth[shown].median() - focal)[:, None] + focal[zooms]
+    strides = (depth - depth[runs[zooms[0]]].median() - focal)[:, None] + focal[zooms]
     misses = _deviations(focal[:, None], spread[:, None], focal[zooms]), strides / _USUAL_STRIDE
     odds = torch.tensor(sizes) * ((1 + torch.stack(misses) ** 2 / 4) ** -2.5).prod(0)  # Student's
     choice = odds.argmax(1, keepdim=True)
     best = torch.tensor(zooms)[choice[:, 0]]
+    stride = strides.gather(1, choice)[:, 0].abs()
     is_sure = (odds * ((focal[zooms] - focal[best, None]).abs() > 0.1)).sum(1) < 0.1 * odds.sum(1)
-    is_sure &= (strides.gather(1, choice)[:, 0].abs() < 3 * _USUAL_STRIDE) | (spread < 0.02)
-    is_sure &= ((focal - focal[best]).abs() < 0.4) | ~differs(focal, spread, focal[best])
+    # Even a clear choice is in doubt if it is an unusual distance, or far from the photo's own fit.
+    is_sure &= (stride < 3 * _USUAL_STRIDE) | (spread < _MOST_OPEN)
+    is_sure &= ((focal - focal[best]).abs() < 0.4) | ~_differs(focal, spread, focal[best])
+    is_sure |= (stride < _USUAL_STRIDE / 2) & (spread > _MOST_OPEN)
     is_sure[zooms], best[zooms] = True, torch.tensor(zooms)
     return best, is_sure

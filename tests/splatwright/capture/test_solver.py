@@ -121,6 +121,19 @@ def test_a_lone_zoom_that_a_flat_subject_leaves_open_is_not_placed(tmp_path):
     assert (solution.dropped, solution.mapper) == ({2: "open focal"}, "waves")
 
 
+def test_a_rolling_shutter_over_flat_ground_is_not_taken_for_a_zoom(tmp_path, alone):
+    random, capture = np.random.default_rng(1), Capture(tmp_path, [])
+    for row, column in np.ndindex(3, 4):
+        place = np.array([0.7 * column - 1, 0.7 * row])
+        pose = rooms.looking((*place, 1.9), (*place + random.uniform(-0.4, 0.4, 2), -2), (0, 1, 0))
+        shear, stretch = random.normal(0, 0.004, 2)
+        warp = 1, shear, -shear * LENS.cy, 0, 1 + stretch, -stretch * LENS.cy
+        photo = rooms.photograph(pose, LENS, balls=[])
+        capture.add(photo.transform(photo.size, Image.Transform.AFFINE, warp, Image.BICUBIC))
+    (part,) = capture.solve().parts
+    assert len(part.names) == 12 and len(set(part.lenses)) == 1
+
+
 def test_added_photos_may_have_an_untagged_zoom(tmp_path, alone):
     capture = zoomed(tmp_path, along_a_wall(8), (0, 1))
     capture.hints[0] = LensHint(*LENS.size, known=LENS)
