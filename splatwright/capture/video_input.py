@@ -288,7 +288,9 @@ def _upright(
     is_scaled = (width, height) != (frame.width, frame.height)
     how = _EXACT | (Interpolation.LANCZOS if is_scaled else Interpolation.BILINEAR)
     layout = "rgb48le" if is_hdr else "rgba"
-    pixels = frame.reformat(width, height, layout, interpolation=how, threads=1).to_ndarray()
+    pixels: np.ndarray = frame.reformat(
+        width, height, layout, interpolation=how, threads=1
+    ).to_ndarray()
     if is_hdr:
         pixels = tone_map(pixels, frame.color_trc, device)
     elif frame.color_primaries == _BT2020:

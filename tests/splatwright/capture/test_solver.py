@@ -98,16 +98,17 @@ def along_a_wall(count):
     ]
 
 
-def zoomed(folder, poses, chosen):
+def zoomed(folder, poses, chosen, device="cpu"):
     """Photos of one size, of which no tag says that the `chosen` have twice the focal length."""
     lenses = [rooms.lens(focal=1.8 if index in chosen else 0.9) for index in range(len(poses))]
-    capture = Capture(folder, poses, lenses, balls=[])
+    capture = Capture(folder, poses, lenses, device, balls=[])
     capture.photos = [replace(photo, lens=0) for photo in capture.photos]
     return capture
 
 
-def test_an_untagged_zoom_on_a_flat_subject_gets_its_own_lens(tmp_path, alone):
-    capture = zoomed(tmp_path, along_a_wall(10), (1, 4, 8))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_an_untagged_zoom_on_a_flat_subject_gets_its_own_lens(tmp_path, alone, device):
+    capture = zoomed(tmp_path, along_a_wall(10), (1, 4, 8), device)
     (part,) = capture.solve().parts
     capture.assert_right(part, degrees=1)
     assert len(set(part.lenses)) == 2
