@@ -6,12 +6,15 @@ The models must have been trained with --eval.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from diff_gaussian_rasterization.appearance import OF_PHOTO, apply_appearance
 from diff_gaussian_rasterization.backends import choose
+from diff_gaussian_rasterization.fused.frames import Frame
 from scene.storage.model_folder import APPEARANCE_FILE
 from scene.view import View
 from splatwright.evaluation.appearances import Appearances, vignetting_offset
@@ -35,15 +38,21 @@ def scores_of(folder: Path) -> np.ndarray:
     """Return the means of the `COLUMNS` over the held-out views."""
     model = SavedModel.in_folder(folder, -1, {})
     appearances = Appearances.read(folder) if (folder / APPEARANCE_FILE).is_file() else None
-    renderer, views, rows = model.renderer(choose()), model.scene().test_views, []
-    for view, frame, truth, visible in compare_views(
-        renderer, views, model.background, depth_and_alpha=True
-    ):
-        bare, alpha = frame.color, frame.alpha if view.has_alpha else None
-        lens = apply_appearance(bare, lens_terms(appearances, view), alpha) if appearances else bare
-        images = model.shown(view, frame), bare, lens, recolored(bare, truth, visible)
-        rows.append([float(psnr(each.clamp(0, 1)[None], truth[None], visible)) for each in images])
-    return np.array(rows).mean(axis=0)
+    renderer, views = model.renderer(choose()), model.scene().test_views
+    compare = partial(compare_views, renderer, views, model.background)
+
+    def vignetted(view: View, frame: Frame) -> Tensor:
+        if not appearances:
+            return frame.color
+        alpha = frame.alpha if view.has_alpha else None
+        return apply_appearance(frame.color, lens_terms(appearances, view), alpha)
+
+    columns = [[c.psnr() for c in compare(shown=each)] for each in (model.shown, None, vignetted)]
+    mapped = [
+        float(psnr(recolored(frame.color, truth, visible).clamp(0, 1)[None], truth[None], visible))
+        for _, frame, truth, visible in compare()
+    ]
+    return np.mean([*columns, mapped], axis=1)
 
 
 def main() -> None:
