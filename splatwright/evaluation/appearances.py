@@ -39,7 +39,8 @@ LOG2_PER_STOP = 0.5  # of sRGB values, under a camera's usual curve
 
 _LARGEST_TERM = 20
 _SAME_LENS = 0.05  # focal lengths that differ by less share their vignetting
-_TRIAL_VIEWS, _NEAREST = 400, 4
+_TRIAL_VIEWS, _NEAREST, _CLUES = 400, 4, 8
+_STEADY = 0.03  # a change in exposure between neighbours that is no sign of a jump
 _CHANCE = 3.0  # a prediction must explain this many times what its free factors would by luck
 
 
@@ -95,7 +96,7 @@ class Appearances:
         return np.nan_to_num(self._stops - self._usual_stops)
 
     def _clues(self, views: Sequence[View], stops: np.ndarray) -> np.ndarray:
-        """Return [V, 13, 6]: what EXIF and the training views but itself suggest for each view."""
+        """Return [V, 13, 8]: what EXIF and the training views but itself suggest for each view."""
         own = np.array([self._indices.get(view.name, -1) for view in views])[:, None]
         place = np.array([bisect_left(self._places, _place(view)) for view in views])[:, None]
         groups = []
@@ -107,31 +108,35 @@ class Appearances:
         near = np.array([np.argsort(each, kind="stable")[: _NEAREST + 1] for each in distances])
         squares = np.square(self._poses[near] - keys[:, None]).sum(axis=2)
         groups.append((near, (near != own) / (squares + 1e-9)))
+        # Exposure may jump. The side on which it is steadier then says more.
+        (inner, exists), (outer, _), _ = groups
+        unrest = np.abs(self._rows[inner, 0] - self._rows[outer, 0])
+        groups.append((inner, exists / (unrest + _STEADY)))
 
-        clues = np.zeros((len(views), OF_PHOTO.stop, 6))
+        clues = np.zeros((len(views), OF_PHOTO.stop, _CLUES))
         for column, (rows, weights) in enumerate(groups):
             shares = weights / weights.sum(axis=1, keepdims=True).clip(1e-300)
             clues[..., column] = (shares[..., None] * self._rows[rows, OF_PHOTO]).sum(axis=1)
             # What EXIF says of the step from those views to this one.
             steps = stops[:, None] - self._relative_stops[rows]
-            clues[:, 0, 3 + column] = (shares * steps).sum(axis=1)
-        clues[:, 0, 4] = stops
+            clues[:, 0, len(groups) + column] = (shares * steps).sum(axis=1)
+        clues[:, 0, len(groups) + 1] = stops
         return clues
 
     @cached_property
     def _trials(self) -> tuple[np.ndarray, np.ndarray]:
-        """Clues [T, 13, 6] and terms [T, 13] of training views, each predicted from the others."""
+        """Clues [T, 13, 8] and terms [T, 13] of training views, each predicted from the others."""
         rows = evenly_chosen(len(self._views), _TRIAL_VIEWS)
         clues = self._clues([self._views[row] for row in rows], self._relative_stops[rows])
         return clues, self._rows[rows, OF_PHOTO]
 
     @cached_property
     def _factors(self) -> np.ndarray:
-        """The weight [13, 6] of each clue, as far as it has proved itself on the training views."""
+        """The weight [13, 8] of each clue, as far as it has proved itself on the training views."""
         clues, terms = self._trials
         factors = np.zeros(clues.shape[1:])
         for group in GROUPS:
-            given, wanted = clues[:, group].reshape(-1, 6), terms[:, group].ravel()
+            given, wanted = clues[:, group].reshape(-1, _CLUES), terms[:, group].ravel()
             best, _, rank, _ = np.linalg.lstsq(given, wanted, rcond=0.01)
             explained, left = np.square(given @ best).sum(), np.square(given @ best - wanted).sum()
             if explained > 0 and len(terms) > 2 * rank:

@@ -243,6 +243,15 @@ def test_drift_is_predicted_and_noise_is_not(trained):
     assert np.abs(predicted_share(trained, noise)[1]).max() < 1e-9
 
 
+def test_beside_a_spike_in_exposure_the_steady_neighbour_counts_more(trained):
+    exposures = np.sin(np.arange(200) / 7) / 10
+    exposures[3::8] += np.random.default_rng(1).normal(size=25)  # just before each held-out view
+    plain_mean = (exposures[3::8] + exposures[5::8]) / 2
+    found = predicted_share(trained, exposures)[1]
+    errors = [np.abs(each - exposures[4::8]).mean() for each in (found, plain_mean)]
+    assert errors[0] < errors[1] / 3
+
+
 def test_no_pattern_of_tones_grows_where_the_gaussians_follow_it(trained):
     some = cameras_in(trained[0])[0]
     circle = np.exp(2j * np.pi * np.arange(200) / 200)
