@@ -42,8 +42,8 @@ LONGEST_STEP, LARGEST_VALUE = 0.5, 3.0
 LEAST_VALUE = 0.01  # below it, the step is spared the work
 VIGNETTING_DECAY = 0.08  # each round: the Gaussians would follow it anywhere, and the PLY lacks it
 # The share that `_give_back` takes each round, and of the mean of how many views.
-EXPOSURE_GIVEN, TONE_GIVEN = (0.5, 32), (0.7, 12)
-FEW_VIEWS = (60, 120)  # from wholly so to not at all
+EXPOSURE_GIVEN, TONE_GIVEN = (0.15, 32), (0.7, 12)
+FEW_VIEWS, FEW_VIEWS_GIVEN = (60, 120), 0.5  # from wholly so to not at all, and exposure's share
 DRIFTING = 0.5  # the correlation between neighbours from which exposure counts as drifting
 # A camera whose exposure drifts by this spread adjusts its tones too. These values then apply.
 AUTOMATIC, AUTOMATIC_DOUBTS, AUTOMATIC_TONE_GIVEN = 0.06, (0.06, 0.006, 0.01, 0.04), 0.2
@@ -127,10 +127,12 @@ class Appearance(Fitted):
             part, share, count = photos[:, group], tone_share, TONE_GIVEN[1]
             if group in (EXPOSURE, WHITE_BALANCE):
                 share, count = EXPOSURE_GIVEN
+                few = float(np.interp(len(part), FEW_VIEWS, (1, 0)))
+                share += few * (FEW_VIEWS_GIVEN - share)
                 share *= np.sqrt(1 - self._drift(part + self._seeds[:, group]))
                 shared = part[self._nearest(3)[:, 1:]].sum(axis=1) / 2
                 likeness = (part * shared).sum() / max(np.square(shared).sum(), 1e-30)
-                part -= np.interp(len(part), FEW_VIEWS, (1, 0)) * np.clip(likeness, 0, 1) * shared
+                part -= few * np.clip(likeness, 0, 1) * shared
             # A plain mean overshoots on some patterns, which then grow from round to round.
             near = self._nearest(MOST_NEIGHBOURS)
             weights = np.exp(-2 * np.arange(near.shape[1]) / count)
