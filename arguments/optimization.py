@@ -62,6 +62,9 @@ class OptimizationOptions:
     coarse_pixels: int = option(80_000, "but never to fewer pixels than this", low=1)
 
     lambda_dssim: float = original(0.2, "weight of SSIM in the loss; L1 has the rest", high=1)
+    lambda_huber: float = option(
+        0.0, "after densification, this times Huber's loss replaces L1; 0 keeps L1"
+    )
     depth_l1_weight_init: float = original(1.0, "first weight of the depth loss")
     depth_l1_weight_final: float = original(0.01, "last weight of the depth loss")
     random_background: bool = original(False, "train each image on a background of a random colour")
@@ -69,7 +72,7 @@ class OptimizationOptions:
         1.0, "first share of the run with such backgrounds", high=1
     )
     dropout: float = option(
-        0.0, "share of the Gaussians that each step leaves out, against overfitting", high=0.5
+        0.0, "share of the Gaussians that steps leave out, against overfitting", high=0.5
     )
     passers_by: bool = option(False, "ignore what a photo shows and the others contradict")
 

@@ -12,7 +12,12 @@ DEFAULT_PRESET, PUBLISHED_PRESET = "auto", "original"
 MOST_VIEWS = 400  # that a preset's iterations suit; more views get more in proportion
 # With fewer views than this, many Gaussians would fit their noise, the more so in that many epochs.
 FEW_VIEWS, MANY_EPOCHS = 80, 100
-FEW_VIEWS_VALUES = {"split_threshold": 0.00027, "opacity_fade": 0.003, "scale_fade": 0.0004}
+FEW_VIEWS_VALUES = {
+    "split_threshold": 0.00027,
+    "opacity_fade": 0.003,
+    "scale_fade": 0.0004,
+    "lambda_huber": 0.0,
+}
 FEW_VIEWS_DROPOUT, FEW_VIEWS_ITERATIONS = 0.2, 30_000  # longer runs score lower
 
 
@@ -34,6 +39,7 @@ _BRISK = {
     "scaling_lr": 0.01,
     "rotation_lr": 0.003,
     "cooldown": 0.25,
+    "lambda_huber": 30.0,
     "growth_power": 1.0,
     "split_threshold": 0.0001,
     "opacity_fade": 0.0015,
@@ -49,6 +55,8 @@ _THOROUGH = {
     **_BRISK,
     "densify_from_iter": 300,
     "scale_fade": 0.0001,
+    "lambda_huber": 75.0,
+    "dropout": 0.1,
     "higher_sh_lr_share": 0.1,
     "position_lr_final": 0.000003,
 }
@@ -90,7 +98,7 @@ PRESETS = {
             "densify_until_iter": 48_000,
             "densification_interval": 400,
             "budget_factor": 200.0,
-            "dropout": 0.1,
+            "dropout": 0.2,
             "position_lr_max_steps": 60_000,
             "coarse_until_iter": 32_000,
         },

@@ -97,7 +97,7 @@ class TrainOptions:
         if self.is_resumed or self.run.preset == PUBLISHED_PRESET:
             return self, []
         given, run, lines = self._with_length(views, cpu_pixels)
-        length = given["iterations"]
+        length = _recipe(given)["iterations"]
         if has_alpha and not ("random_background" in given or self.optimization.random_background):
             # Fog in the background's own colour costs nothing, until a new view looks through it.
             given = {"random_background": True, "random_background_share": 0.5} | given

@@ -210,6 +210,9 @@ class Trainer:
         schedule, done = self.schedule, self.state.step
         first, count = done * schedule.batch_size, steps * schedule.batch_size
         offsets = self.images.offsets(first // self.team.size, count // self.team.size)
+        settings = self.strategy.step_settings(self.iteration)
+        for extra in self.extras:
+            settings = extra.suited(settings)
         return StepPlan(
             views=self.order.views(first, count).reshape(steps, -1),
             targets=self.images.pool,
@@ -217,7 +220,7 @@ class Trainer:
             backgrounds=schedule.backgrounds(done, steps),
             depth_weights=schedule.depth_weights[done : done + steps],
             sh_degree=self.sh_degree(done + 1),
-            settings=self.strategy.step_settings(self.iteration),
+            settings=settings,
         )
 
 

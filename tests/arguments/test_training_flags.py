@@ -219,7 +219,7 @@ def test_an_ordinary_capture_gets_the_preset_as_it_is(preset):
 def test_many_views_lengthen_a_run_whose_length_is_open():
     flags = {"preset": "auto", "densify_from_iter": 50, "seed": 3}
     long = adapted(1200, **flags)
-    assert long.optimization == resolve(flags | {"iterations": 90_000}).optimization
+    assert long.optimization == resolve(flags | {"iterations": 90_000, "dropout": 0}).optimization
     assert long.run.save_iterations == (7000, 30_000) and long.run.test_iterations[-1] == 90_000
     assert adapted(1200, stored=long.stored_values()).optimization == long.optimization
     for flags in ({"iterations": 30_000}, {"steps_scaler": 1}, {"preset": "original"}):
@@ -262,15 +262,21 @@ def test_few_views_get_dropout_only_in_a_run_that_is_long_for_them():
     assert adapted(30).optimization.dropout == 0.2
     assert adapted(30).optimization.higher_sh_lr_share == 0.02
     assert adapted(30, higher_sh_lr_share=0.1).optimization.higher_sh_lr_share == 0.1
-    for flags in ({"iterations": 2000}, {"dropout": 0}, {"preset": "original"}):
+    for flags in (
+        {"iterations": 2000},
+        {"steps_scaler": 0.05},
+        {"dropout": 0},
+        {"preset": "original"},
+    ):
         assert adapted(30, **flags).optimization.dropout == 0
-    assert adapted(200, preset="quality").optimization.dropout == 0.1
+    assert [adapted(views).optimization.dropout for views in (300, 301)] == [0.1, 0]
     assert adapted(200, preset="quality", iterations=7000).optimization.dropout == 0
 
 
 def test_few_views_split_less_readily_and_shorten_quality():
     few, many = (adapted(views, preset="quality") for views in (79, 80))
     assert few.optimization.split_threshold > 2 * many.optimization.split_threshold
+    assert few.optimization.lambda_huber == 0 < many.optimization.lambda_huber
     assert adapted(30, iterations=500).optimization.opacity_fade == few.optimization.opacity_fade
     assert (few.run.save_iterations, few.optimization.iterations) == ((7000, 30_000), 30_000)
     assert (many.run.save_iterations, many.optimization.iterations) == ((14_000, 60_000), 60_000)

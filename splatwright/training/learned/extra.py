@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.fused.frames import Frame
-from diff_gaussian_rasterization.fused.step import StepExtra
+from diff_gaussian_rasterization.fused.step import StepExtra, StepSettings
 from scene.view import View
 from splatwright.training.schedule import Schedule
 
@@ -40,6 +40,10 @@ class Extra:
         an overflow the same `done` may come twice.
         """
         return last
+
+    def suited(self, settings: StepSettings) -> StepSettings:
+        """Return the next span's settings, less what does not suit what it has found."""
+        return settings
 
     def refined(self, view: View) -> View:
         """Return a training or test view with the camera that it is scored from and saved with."""

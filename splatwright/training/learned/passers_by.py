@@ -4,6 +4,7 @@ The model learns first what most photos agree on. Someone who walks through a fe
 solid patch of large error, where missing detail, foliage and reflections are specks and lines.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import avg_pool2d, max_pool2d
 from arguments.presets import FEW_VIEWS
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.cells import SIDE, CellStep
+from diff_gaussian_rasterization.fused.step import StepSettings
 from scene.view import View
 from splatwright.training.learned.extra import Extra, checked_tensors
 from splatwright.training.schedule import Schedule
@@ -73,6 +75,10 @@ class PassersBy(Extra):
         self.step.is_resting = not (watched or self._has_found)
         next_search = done - done % self._period + self._period
         return last if self.step.is_resting else min(last, next_search)
+
+    def suited(self, settings: StepSettings) -> StepSettings:
+        # Huber's loss would paint in what the patches miss of a figure, where L1 outvotes it.
+        return replace(settings, huber_weight=0.0) if self._has_found else settings
 
     def _is_trial(self, done: int, found: Tensor) -> bool:
         if self._late_trial is None:

@@ -134,6 +134,7 @@ CASES = {
     "cells, shrunk": ({"cells": True, "planes": ["has_mask"], "batch_size": 2}, {"shrink": 2}),
     "large cells": ({"cells": True, "exposure": True, "views": [orbit_view(0.5, 2200, 9)]}, {}),
     "penalties": ({}, {"opacity_penalty": 0.01, "scale_penalty": 0.01}),
+    "huber": ({"planes": ["has_mask"], "exposure": True}, {"huber_weight": 6.0}),
     "dropout": ({"batch_size": 2, "seed": 5}, {"dropout": 0.3}),
     "several loss blocks": ({"views": [orbit_view(0.5, 119, 53)]}, {}),
 }

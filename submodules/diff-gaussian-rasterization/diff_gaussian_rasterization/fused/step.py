@@ -129,6 +129,7 @@ class StepSettings:
     scale_penalty: float = 0.0  # times the mean scale, added to the loss
     position_noise: float = 0.0  # MCMC's noise, as a multiple of the position's learning rate
     dropout: float = 0.0  # share of the Gaussians that each step leaves out at random
+    huber_weight: float = 0.0  # if set, this times Huber's loss trains in place of L1
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class StepPlan:
 class StepLosses(NamedTuple):
     """One entry for each step that took effect; means over the batch, without the penalties.
 
-    An `OwnLoss` is both `l1` and `total`.
+    They count L1 even where Huber's loss trains. An `OwnLoss` is both `l1` and `total`.
     """
 
     l1: np.ndarray

@@ -330,6 +330,7 @@ class NativeStepper:
             statistics_level=plan.settings.statistics,
             shrink=plan.settings.shrink,
             ssim_weight=self.setup.ssim_weight,
+            huber_weight=(1 - self.setup.ssim_weight) * plan.settings.huber_weight,
         )
 
     def _advance_job(self) -> Struct:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from ..fused.adam import Group, textbook_adam
 from ..fused.own_loss import LossImages, checked_loss, known_depths
@@ -23,6 +24,7 @@ from .renderer import activate, as_frame, view_settings
 # Position noise fades out as the opacity rises past the threshold.
 NOISE_OPACITY_THRESHOLD = 0.005
 NOISE_SHARPNESS = 100.0
+HUBER_KNEE = 0.16  # the error up to which that loss is quadratic
 
 # For planning memory: a guess at the splats listed for a pixel, and what autograd keeps of each.
 _SPLATS_PER_PIXEL = 256
@@ -139,16 +141,20 @@ class ReferenceStepper:
                 is_known = target.inverse_depth > KNOWN_DEPTH_LIMIT
                 error = (drawn.depth - target.inverse_depth).abs() * is_known * mask
                 depth = depth_weight * error.mean()
-            dissimilarity = 1 - ssim(image, truth)
-            total = (1 - setup.ssim_weight) * absolute + setup.ssim_weight * dissimilarity + depth
+            others = setup.ssim_weight * (1 - ssim(image, truth)) + depth
+            trained = total = (1 - setup.ssim_weight) * absolute + others
+            if weight := plan.settings.huber_weight:
+                huber = weight * huber_loss(image, truth, delta=HUBER_KNEE)
+                trained = (1 - setup.ssim_weight) * huber + others
         else:
             shown = mask[None] if mask.dim() else None
             photo_alpha = None if target.alpha is None else target.alpha[None]
             given = (image, drawn.depth, drawn.alpha, truth, shown, photo_alpha)
             depths = known_depths(target.inverse_depth, shown)
             images = LossImages(*given, *depths, depth_weight, plan.settings.shrink)
-            total = absolute = checked_loss(setup.loss(images, number, self.state.step + 1))
-        total.backward()
+            trained = checked_loss(setup.loss(images, number, self.state.step + 1))
+            total = absolute = trained
+        trained.backward()
 
         visible, sums = drawn.radii > 0, self.state.statistics[: self.state.count]
         if wanted != Statistics.NONE:

@@ -90,6 +90,14 @@ def test_the_published_calendar():
     assert events(strategy("original", densify_until_iter=0)) == []
 
 
+def test_hubers_loss_follows_the_last_round_and_dropout_ends_before_the_run():
+    made = strategy("long_axis", lambda_huber=5.0, dropout=0.2)
+    assert [made.step_settings(i).huber_weight for i in (0, 14_899, 14_900)] == [0, 0, 5]
+    assert [made.step_settings(i).dropout for i in (0, 26_999, 27_000)] == [0.2, 0.2, 0]
+    assert events(made)[-2:] == [14_900, 27_000]
+    assert strategy("original").step_settings(20_000).huber_weight == 0
+
+
 @pytest.mark.parametrize(
     ("pixels", "factors"), [(50_000, [1, 1, 1, 1]), (400_000, [2, 2, 2, 1]), (8e6, [4, 3, 2, 1])]
 )

@@ -8,6 +8,7 @@ import torch
 
 from arguments.training import resolve
 from diff_gaussian_rasterization.cells import SIDE
+from diff_gaussian_rasterization.fused.step import StepSettings
 from splatwright.training.checkpoint import read_checkpoint
 from splatwright.training.learned.passers_by import PassersBy, find_passers_by
 from splatwright.training.schedule import Schedule
@@ -75,7 +76,10 @@ def test_few_views_try_a_patch_late_and_only_if_patches_are_rare(views, done, wi
     extra = PassersBy(options, named, Schedule(options.optimization, 1, False), torch.device("cpu"))
     extra.step.values[:] = noise(views)
     extra.step.values[::2, 10:40, 10 : 10 + width] = 0.3
+    settings = StepSettings(huber_weight=24, dropout=0.1)
+    assert extra.suited(settings) == settings
     extra.before_span(max(200, 5 * views), 6000)
+    assert extra.suited(settings) == StepSettings(dropout=0.1)
     extra.before_span(done, 6000)
     assert extra.step.weights[0, 20, 12] == weight and extra.step.weights[1].eq(255).all()
 
