@@ -52,6 +52,7 @@ class _Adjustment(NamedTuple):
     tolerance: float
     is_relative: bool = False
     centring: bool = False
+    moves_far: bool = False  # the cameras, from the points that they had
 
 
 class _Gains(NamedTuple):
@@ -66,7 +67,7 @@ _ROUGH = _Adjustment((16,), 12, 1.5, 0.01)
 # the lens, and by their number they would bend the model against the long ones.
 _EXACT = _Adjustment((1, 4, 16), 32, 1.5, 2e-4, is_relative=True)
 _LAST = _EXACT._replace(scale=0.7)  # slow to converge from afar, but real errors have long tails
-_TRIAL = _Adjustment((16,), 12, 1.5, 5e-4, is_relative=True)
+_TRIAL = _Adjustment((16,), 12, 1.5, 5e-4, is_relative=True, moves_far=True)
 _CENTRING = _TRIAL._replace(centring=True)
 _SAMPLE = 80  # photos, at most
 _LEAST_ZOOM = 0.01  # the spread of the focal lengths
@@ -327,6 +328,8 @@ class Mapper:
             bundle = Bundle(model, photos, chosen, how.longest, self.effort.batch, how.centring)
             scale = max(how.scale * bundle.noise(), 0.02) if how.is_relative else how.scale
             model = bundle.adjust(scale, how.tolerance)
+            if how.moves_far:
+                refit_points(model, seen, _DRIFT, 3)
             refit_points(model, seen, scale, 2)
             prune(model, _TIGHT, seen)
         return model

@@ -177,11 +177,13 @@ def with_shared_zooms(
     return replace(model, graph=replace(model.graph, lens=lens, guess=guess, free=free))
 
 
-def _runs(focal: Tensor, spread: Tensor, depth: Tensor) -> dict[int, Tensor]:
+def _runs(focal: Tensor, spread: Tensor, depth: Tensor, least_gap: float) -> dict[int, Tensor]:
     """The runs of focal lengths that are zooms, the longest first, each under its middle photo."""
     shown = where(spread <= spread.min().clamp_min(_MOST_SPREAD))
     shown = shown[focal[shown].argsort()]
-    gaps = focal[shown].diff() > (3 * spread[shown[1:]].hypot(spread[shown[:-1]])).clamp_min(0.015)
+    gaps = focal[shown].diff() > (3 * spread[shown[1:]].hypot(spread[shown[:-1]])).clamp_min(
+        least_gap
+    )
     runs, found = (
         sorted(shown.tensor_split(where(gaps) + 1), key=len, reverse=True),
         dict[int, Tensor](),
@@ -200,7 +202,9 @@ def _runs(focal: Tensor, spread: Tensor, depth: Tensor) -> dict[int, Tensor]:
 
 def _zooms(focal: Tensor, spread: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
     """For each photo, the photo whose focal length it takes, and whether it surely has that."""
-    runs = _runs(focal, spread, depth)
+    runs = _runs(focal, spread, depth, 0.015)
+    if len(runs) > _MOST_ZOOMS:  # The distortion that the wrong lens took on may blur the steps.
+        runs = _runs(focal, spread, depth, max(0.015, float(focal.sort().values.diff().max()) / 4))
     if len(runs) > _MOST_ZOOMS:
         return torch.arange(len(focal)), torch.ones_like(focal, dtype=torch.bool)
     zooms, sizes = list(runs), list(map(len, runs.values()))

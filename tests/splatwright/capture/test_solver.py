@@ -115,6 +115,13 @@ def test_an_untagged_zoom_on_a_flat_subject_gets_its_own_lens(tmp_path, alone, d
     assert part.lenses[1].fx == pytest.approx(2 * part.lenses[0].fx, rel=0.02)
 
 
+def test_a_jump_in_zoom_halfway_through_a_walk_is_found(tmp_path, alone):
+    places = np.linspace(-3, 0, 10)
+    poses = [rooms.looking((2 + np.sin(4 * y) / 3, y, -0.5), (3, y + 9, -2)) for y in places]
+    capture = zoomed(tmp_path, poses, range(5, 10))
+    capture.assert_right(capture.solve().parts[0], degrees=1)
+
+
 def test_a_lone_zoom_that_a_flat_subject_leaves_open_is_not_placed(tmp_path):
     capture = zoomed(tmp_path, along_a_wall(7), (2,))
     solution = capture.solve()
