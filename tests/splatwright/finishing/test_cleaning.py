@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import normalize
 
 from diff_gaussian_rasterization.appearance import apply_appearance
 from diff_gaussian_rasterization.backends import choose
@@ -72,11 +73,18 @@ def test_planted_floaters_go(outdoors, training, seed, kind):
     assert away_psnr(cleaned, training) >= away_psnr(raw, training) + 1
 
 
+def with_twenty_hidden(raw):
+    """The first twenty move into the ball, behind a shell: so short a run leaves it translucent."""
+    raw.xyz[:20] = 0.1 * normalize(raw.xyz[:20])
+    raw.scaling[:20], raw.opacity[:20] = -4, -2
+    shell = planted("solid", 200, 0)
+    shell.xyz[:] = 0.3 * normalize(torch.tensor(np.random.default_rng(0).normal(size=(200, 3))))
+    return RawGaussians(*map(torch.cat, zip(raw, shell)))
+
+
 @pytest.mark.parametrize("has_photos", [True, False])
 def test_a_sound_model_keeps_its_score_and_its_sky(outdoors, training, has_photos):
-    raw = outdoors.gaussians()
-    raw.xyz[:20] = 0.1 * raw.xyz[:20] / raw.xyz[:20].norm(dim=1, keepdim=True)  # inside the ball
-    raw.scaling[:20], raw.opacity[:20] = -4, -2
+    raw = with_twenty_hidden(outdoors.gaussians())
     views = [view if has_photos else replace(view, photo=None) for view in training.views]
     found = find_floaters(raw, replace(training, views=views))
     before, after = (held_out_psnr(r, outdoors, training) for r in (raw, without(raw, found)))
