@@ -29,7 +29,7 @@ def enlarge_video(video: Path, target: Path) -> Path:
     """At a phone's 45 Mbit/s."""
     with av.open(video) as source, av.open(target, "w") as large:
         stream = large.add_stream("h264", 30, {"preset": "superfast", "b": "45M"})
-        stream.width, stream.height = 3840, 2160
+        stream.codec_context.width, stream.codec_context.height = 3840, 2160
         for index, frame in enumerate(source.decode(video=0)):
             frame.pts, frame.time_base = index, Fraction(1, 30)
             large.mux(stream.encode(frame))

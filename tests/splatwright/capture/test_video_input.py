@@ -163,7 +163,7 @@ def test_only_interlaced_clips_lose_their_combs(tmp_path, fields):
 def test_each_stretch_of_a_long_clip_gives_a_frame_under_its_own_number(tmp_path, x264):
     with av.open(str(tmp_path / "a.mp4"), "w") as container:
         stream = container.add_stream("libx264", rate=30, options={"x264-params": x264})
-        stream.width, stream.height = 64, 48
+        stream.codec_context.width, stream.codec_context.height = 64, 48
         for index in range(60):
             pixels = noise(0) // 8 + 3 * index
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
