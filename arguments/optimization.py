@@ -136,7 +136,7 @@ class OptimizationOptions:
     )
     clear_fog: bool = option(
         False,
-        "long_axis: keep the path between cameras clear, and do not split along the line of sight",
+        "long_axis: keep the cameras' path clear of fog, and do not split along the line of sight",
         strategies=("long_axis",),
     )
     sky: bool = option(

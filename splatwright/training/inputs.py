@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from arguments.cpu_length import COARSE_PIXELS
@@ -33,6 +34,7 @@ from splatwright.training.checkpoint import Snapshot, read_checkpoint
 from splatwright.training.density import STRATEGIES, make_strategy
 from splatwright.training.density.free_space import FreeSpace
 from splatwright.training.density.long_axis import LongAxis
+from splatwright.training.density.near_space import NearSpace
 from splatwright.training.density.sky import Sky, find_sky
 from splatwright.training.density.strategy import SceneFacts, Strategy
 from splatwright.training.distributed.forecast import forecast
@@ -130,10 +132,9 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         return shard + team.is_sharded * rows * own_batch * _EXCHANGE_BYTES
 
     is_long_axis = issubclass(own.strategy or STRATEGIES[recipe.densify], LongAxis)
-    free_space = _free_space(scene) if recipe.clear_fog and is_long_axis else None
-    facts = SceneFacts(
-        scene.extent, views, sum(pixels) / views, points, model.white_background, free_space
-    )
+    facts = SceneFacts(scene.extent, views, sum(pixels) / views, points, model.white_background)
+    if recipe.clear_fog and is_long_axis:
+        facts = _with_clear_spaces(facts, scene)
     if recipe.sky and is_long_axis:
         facts = replace(facts, sky=_sky(scene, options))
     adapts = recipe.adapt_budget and recipe.densify != "original" and not recipe.cap_max
@@ -213,13 +214,16 @@ def _spread(scene: LoadedScene) -> float:
     return max(_USUAL_SHARE_IN_VIEW * len(sample) * len(seen) / max(sum(seen), len(seen)), 1.0)
 
 
-def _free_space(scene: LoadedScene) -> FreeSpace | None:
-    """Return the space to keep clear. Random starting points show none."""
-    if not scene.points_path or not (space := FreeSpace(scene.train_views, scene.points)).gaps:
-        log.info("Fog: no wide gaps between cameras are known")
-        return None
-    log.info(f"Fog: the path is kept clear across {space.gaps} wide gaps between cameras")
-    return space
+def _with_clear_spaces(facts: SceneFacts, scene: LoadedScene) -> SceneFacts:
+    if not scene.points_path:
+        log.info("Fog: random starting points show no space that is free")
+        return facts
+    views, points = scene.train_views, scene.points
+    distance = float(np.median(np.concatenate(sightings(views, points))))
+    path, near = FreeSpace(views, points, distance), NearSpace(views, points, distance)
+    gaps = f", and across {path.gaps} wide gaps between them" if path.gaps else ""
+    log.info(f"Fog: the path is kept clear before the cameras{gaps}")
+    return replace(facts, free_space=path if path.gaps else None, near_space=near)
 
 
 def _sky(scene: LoadedScene, options: TrainOptions) -> Sky | None:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from diff_gaussian_rasterization.views import PinholeView
 from scene.geometry import looking, quaternion_of, rotation_of
-from scene.loading.survey import sightings
 from scene.view import View
 from splatwright.training.density.rows import transformed
 
@@ -41,8 +40,8 @@ _LARGEST_SCALE = 0.14  # of a Gaussian's distance; a larger one may reach a view
 class FreeSpace:
     """Stations along each gap, each with a short frustum that holds none of the scene's points."""
 
-    def __init__(self, views: Sequence[View], points: np.ndarray) -> None:
-        distance = float(np.median(np.concatenate(sightings(views, points))))
+    def __init__(self, views: Sequence[View], points: np.ndarray, distance: float) -> None:
+        """`distance` is that from which the scene is usually seen."""
         self._stride, self._setback = _STRIDE * distance, _SETBACK * distance
         gaps = [
             _stations(views[first], views[second], int(length / self._stride) + 2)

@@ -39,6 +39,9 @@ class LongAxis(Strategy):
         state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * caution * sightings)
         state.shift_geometry(SCALE, everyone, -self.options.scale_fade * sightings)
         opacities = rows.opacities(state)
+        if space := self.facts.near_space:
+            fog = space.fog(state.current_geometry(POSITION), self.rounds.index(iteration))
+            opacities.masked_fill_(fog, 0)
         # Under a tiny cap all may have faded: the most opaque then stays, to be split.
         least = opacities.nan_to_num().max().clamp(max=LEAST_OPACITY) if state.count else 0.0
         rows.remove(state, ~(opacities >= least))

@@ -13,6 +13,7 @@ from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.fused.step import Statistics, StepSettings
 from splatwright.training.density import rows
 from splatwright.training.density.free_space import FreeSpace
+from splatwright.training.density.near_space import NearSpace
 from splatwright.training.density.rows import Reserve
 from splatwright.training.density.sky import Sky
 from splatwright.training.distributed.team import Team
@@ -34,6 +35,7 @@ class SceneFacts:
     spread: float = 1.0  # how many separate places the views show
     most_gaussians: int = 2**31  # that memory holds
     sky: Sky | None = None  # which is held far away, to the run's end
+    near_space: NearSpace | None = None  # which long_axis keeps clear while it densifies
 
 
 class Strategy(ABC):

@@ -31,7 +31,7 @@ def is_fog(space, *position):
 
 
 def test_only_the_view_from_a_wide_gap_is_kept_clear():
-    space = FreeSpace(cameras(8, 0, 9, 10, 11, 12, 13, 14), WALL)
+    space = FreeSpace(cameras(8, 0, 9, 10, 11, 12, 13, 14), WALL, 30)
     assert space.gaps == 1
     assert all(is_fog(space, x, 0.0, z) for x in np.arange(1, 7, 0.25).tolist() for z in (0.1, 2.5))
     behind, below, far_ahead, among_close = (4.0, 0, -1), (4.0, 1.6, 1), (4.0, 0, 4), (12.0, 0, 1)
@@ -40,14 +40,14 @@ def test_only_the_view_from_a_wide_gap_is_kept_clear():
 
 def test_a_thing_with_points_of_its_own_stays():
     pillar = np.float32([(4, y, 1.5) for y in np.linspace(-0.5, 0.5, 9)])
-    assert not is_fog(FreeSpace(cameras(0, 8), np.concatenate([WALL, pillar])), 4.0, 0.0, 1.5)
+    assert not is_fog(FreeSpace(cameras(0, 8), np.concatenate([WALL, pillar]), 30), 4.0, 0.0, 1.5)
 
 
 def test_no_path_joins_cameras_that_are_close_far_apart_opposed_or_alone():
     first, second = cameras(0, 8)
     opposed = [first, replace(second, rotation=np.diag([-1.0, 1, -1]))]
     for views in (cameras(0, 1, 2), cameras(0, 20), opposed, cameras(0), cameras(0, 0)):
-        assert FreeSpace(views, WALL).gaps == 0
+        assert FreeSpace(views, WALL, 30).gaps == 0
 
 
 def strategy_and_state(positions, scales, space=None, **flags):
@@ -65,7 +65,7 @@ def strategy_and_state(positions, scales, space=None, **flags):
 
 def test_fog_is_removed_and_large_neighbours_shrink_until_the_run_ends():
     places = [(4.0, 0, 1), (4.0, 2, 0.0), (4.0, 0, -2), (4.0, 0, 30)]
-    space = FreeSpace(cameras(0, 8), WALL)
+    space = FreeSpace(cameras(0, 8), WALL, 30)
     strategy, state = strategy_and_state(places, [(1.0, 0.1, 0.1)] * 4, space, clear_fog=True)
     assert strategy.next_event(5900) == 5940
     strategy.act(state, 5940, lambda wanted: wanted)
@@ -87,7 +87,7 @@ def test_a_split_avoids_the_axis_that_the_loss_hardly_feels(clear_fog, axis):
 
 
 def test_no_gaussian_that_is_near_the_path_or_large_is_overlooked():
-    space, noise = FreeSpace(cameras(0, 1, 10, 11), WALL), torch.Generator().manual_seed(0)
+    space, noise = FreeSpace(cameras(0, 1, 10, 11), WALL, 30), torch.Generator().manual_seed(0)
     positions = 10 * torch.randn(20000, 3, generator=noise) + torch.tensor([5.0, 0, 0])
     sizes = 2 * torch.rand(20000, generator=noise) ** 4
     rows = space.fog(positions, sizes)[0].tolist()

@@ -1,0 +1,59 @@
+"""Cameras along the x axis look up the z axis at a wall, 30 away."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from diff_gaussian_rasterization.fused.raw import POSITION
+from splatwright.training.density.near_space import NearSpace
+from tests.splatwright.training.density.test_free_space import WALL, cameras, strategy_and_state
+
+ROW = cameras(*range(-12, 30, 6))
+
+
+def fog(views, points, *positions, turn=0):
+    return NearSpace(views, points, 30).fog(torch.tensor(positions).float(), turn).tolist()
+
+
+def test_only_what_lies_just_before_a_camera_is_fog():
+    assert all(fog(ROW, WALL, (0, 0, 0.1), (0.5, 0.4, 2), (3, 0, 8), (24, 0, 14)))
+    behind, beside, above, past_halfway = (0, 0, -1), (3, 0, 2), (0, -2, 2), (24, 0, 16)
+    assert not any(fog(ROW, WALL, behind, beside, above, past_halfway, (0, 0, 30)))
+
+
+def test_a_thing_with_points_of_its_own_stays_but_stray_points_shield_nothing():
+    pillar = np.float32([(0, y, 4) for y in np.linspace(-0.5, 0.5, 9)])
+    assert fog(ROW, np.concatenate([WALL, pillar]), (0, 0, 4), (0, 0, 1)) == [False, True]
+    assert fog(ROW, np.concatenate([WALL, pillar[:2]]), (0, 0, 4)) == [True]
+
+
+def test_a_subject_without_points_stays_if_many_cameras_frame_it():
+    assert fog(cameras(-2, -1, 0, 1, 2, 20, 25), WALL, (0, 0, 8), (20, 0, 4)) == [False, True]
+
+
+def test_a_subject_without_points_stays_if_cameras_surround_it():
+    opposite = replace(ROW[0], rotation=np.diag([-1.0, 1, -1]), position=np.array([0, 0, 8.0]))
+    assert fog(ROW, WALL, (0, 0, 4)) == [True]
+    assert fog([*ROW, opposite], WALL, (0, 0, 4)) == [False]
+
+
+def test_a_camera_that_sees_few_points_or_far_ones_clears_little():
+    assert fog(ROW, -WALL, (0, 0, 1)) == [False]
+    assert fog(ROW, WALL * [1, 1, 100], (24, 0, 14), (24, 0, 16)) == [True, False]
+
+
+@pytest.mark.parametrize("count", [8, 9, 43])
+def test_every_camera_gets_its_turn(count):
+    xs = np.linspace(-10, 20, count).tolist()
+    before = [(x, 0, 0.1) for x in xs]
+    turns = [fog(cameras(*xs), WALL, *before, turn=turn) for turn in range(7, 7 - count // -8)]
+    assert np.sum(turns, 0).tolist() == [1] * count
+
+
+def test_densifying_removes_the_fog():
+    strategy, state = strategy_and_state([(0.0, 0, 2), (0.0, 0, 30)], [(0.1, 0.1, 0.1)] * 2)
+    strategy.facts = replace(strategy.facts, near_space=NearSpace(ROW, WALL, 30))
+    strategy.densify(state, strategy.rounds[0], lambda wanted: wanted)
+    assert state.current_geometry(POSITION).tolist() == [[0, 0, 30]]
