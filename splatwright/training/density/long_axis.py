@@ -25,6 +25,7 @@ SHORT_AXIS_FACTOR = 0.893
 OPACITY_FACTOR = 0.6
 USUAL_VIEWS = 100
 LEAST_OPACITY = 0.02
+FOG_OPACITY = 0.3  # at most: a real thing before a camera soon passes it
 FULL_AT = 0.8  # share of the rounds after which the whole budget may be spent
 
 
@@ -41,7 +42,7 @@ class LongAxis(Strategy):
         opacities = rows.opacities(state)
         if space := self.facts.near_space:
             fog = space.fog(state.current_geometry(POSITION), self.rounds.index(iteration))
-            opacities.masked_fill_(fog, 0)
+            opacities.masked_fill_(fog & (opacities < FOG_OPACITY), 0)
         # Under a tiny cap all may have faded: the most opaque then stays, to be split.
         least = opacities.nan_to_num().max().clamp(max=LEAST_OPACITY) if state.count else 0.0
         rows.remove(state, ~(opacities >= least))

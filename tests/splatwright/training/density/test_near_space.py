@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from diff_gaussian_rasterization.fused.raw import POSITION
+from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION
 from splatwright.training.density.near_space import NearSpace
 from tests.splatwright.training.density.test_free_space import WALL, cameras, strategy_and_state
 
@@ -52,8 +52,10 @@ def test_every_camera_gets_its_turn(count):
     assert np.sum(turns, 0).tolist() == [1] * count
 
 
-def test_densifying_removes_the_fog():
-    strategy, state = strategy_and_state([(0.0, 0, 2), (0.0, 0, 30)], [(0.1, 0.1, 0.1)] * 2)
+def test_densifying_removes_the_fog_but_nothing_solid():
+    places = [(0.0, 0, 2), (0.0, 0, 3), (0.0, 0, 30)]
+    strategy, state = strategy_and_state(places, [(0.1, 0.1, 0.1)] * 3)
+    state.shift_geometry(OPACITY, torch.tensor([0, 2]), torch.tensor(-2.0))
     strategy.facts = replace(strategy.facts, near_space=NearSpace(ROW, WALL, 30))
     strategy.densify(state, strategy.rounds[0], lambda wanted: wanted)
-    assert state.current_geometry(POSITION).tolist() == [[0, 0, 30]]
+    assert sorted(state.current_geometry(POSITION)[:, 2].tolist()) == [3, 30]
