@@ -1,5 +1,6 @@
 """The model in training, and how a span of steps moves it."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +25,14 @@ from scene.images.store import ImageStore
 from scene.loading.start import initial_gaussians
 from scene.view import View
 from splatwright.training.checkpoint import Snapshot
+from splatwright.training.density.rows import add
 from splatwright.training.distributed.shards import MOST_IMBALANCE, OwnViews, rebalance
 from splatwright.training.distributed.team import DistributedTeam
 from splatwright.training.inputs import Inputs
 from splatwright.training.learned import EXTRAS
 from splatwright.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
 
 _HEAD_START = 2  # steps to queue before the host turns to anything else
 _CHECKED_VIEWS = 4
@@ -186,6 +190,7 @@ class Trainer:
         while event is not None and event <= self.iteration:
             self.stepper.release_scratch()  # makes room for the round's temporaries
             self.strategy.act(self.state, event, self.reserve)
+            self._add_missing(event)
             self.gaussians = rebalance(self.state, self.reserve, self.team)
             if self.gaussians == 0:
                 raise TrainingFailed(
@@ -193,6 +198,16 @@ class Trainer:
                     "fit the photos, that the background is right (-w), and the learning rates."
                 )
             event = self.strategy.next_event(event)
+
+    def _add_missing(self, iteration: int) -> None:
+        state, team, rounds = self.state, self.team, self.strategy.rounds
+        for extra in self.extras if iteration in rounds else ():
+            hull = extra.missing(iteration - rounds.step, iteration)
+            if hull and team.gather(len(hull.positions)).any():
+                own = hull.gaussians(state.sh_degree).map(lambda v: v[team.rank :: team.size])
+                new = GaussianState.from_raw(own, state.schedule, state.device, state.step)
+                add(state, new, self.options.optimization.cap_max, self.reserve, team)
+                log.info(f"[ITER {iteration}] Filling in what the photos show, but the points lack")
 
     def require_finite(self) -> None:
         """Fail if many Gaussians are not finite. They are not drawn, so the loss hides them."""

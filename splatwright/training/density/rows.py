@@ -82,6 +82,17 @@ def append_copies(state: GaussianState, parents: Tensor) -> Tensor:
     return children
 
 
+def add(
+    state: GaussianState, new: GaussianState, cap: int | None, reserve: Reserve, team: Team
+) -> None:
+    """Append the rows of `new`. Where room is short, they replace the faintest."""
+    count = room(state, new.count, cap, reserve, team)
+    places = opacities(state).topk(min(new.count - count, state.count), largest=False).indices
+    places = torch.cat([places, append(state, count)])
+    for array, values in zip(state.arrays(), new.arrays(), strict=True):
+        array[places] = values[: len(places)]
+
+
 def sort_spatially(state: GaussianState) -> None:
     """Sort the rows in Morton order, so that neighbours in memory are in view together."""
     if state.count:

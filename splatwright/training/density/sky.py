@@ -118,10 +118,10 @@ class Sky:
 
         if turn == 0:
             inner = self._shell(1, state.sh_degree).map(lambda values: values[self._is_seen])
-            _add(state, shard(inner, 0), cap, reserve, team)
+            rows.add(state, shard(inner, 0), cap, reserve, team)
         self._frozen = self._frozen or shard(self._shell(_BEYOND, state.sh_degree), _FROZEN)
         self._frozen.last_update.fill_(state.step)
-        _add(state, self._frozen, cap, reserve, team)
+        rows.add(state, self._frozen, cap, reserve, team)
 
     def _shell(self, reach: float, sh_degree: int) -> RawGaussians:
         count, distance = len(self._directions), reach * self.distance
@@ -142,17 +142,6 @@ class Sky:
         is_framed = (z > 0) & (x.minimum(y) >= 0) & (x.maximum(y) < side)
         pixels = (y.floor_() * side + x.floor_()).where(is_framed, 0).long()
         return pixels, is_framed & self._masks.flatten(1).gather(1, pixels)
-
-
-def _add(
-    state: GaussianState, new: GaussianState, cap: int | None, reserve: Reserve, team: Team
-) -> None:
-    """Append the rows of `new`. Where room is short, they replace the faintest."""
-    count = rows.room(state, new.count, cap, reserve, team)
-    places = rows.opacities(state).topk(min(new.count - count, state.count), largest=False).indices
-    places = torch.cat([places, rows.append(state, count)])
-    for array, values in zip(state.arrays(), new.arrays(), strict=True):
-        array[places] = values[: len(places)]
 
 
 def find_sky(

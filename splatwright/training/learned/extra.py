@@ -11,6 +11,7 @@ from arguments.training import TrainOptions
 from diff_gaussian_rasterization.fused.frames import Frame
 from diff_gaussian_rasterization.fused.step import StepExtra, StepSettings
 from scene.view import View
+from splatwright.training.learned.hulls import Hull
 from splatwright.training.schedule import Schedule
 
 
@@ -44,6 +45,13 @@ class Extra:
     def suited(self, settings: StepSettings) -> StepSettings:
         """Return the next span's settings, less what does not suit what it has found."""
         return settings
+
+    def missing(self, after: int, iteration: int) -> Hull | None:
+        """Return what the model lacks, at a round of densification and given the one before it.
+
+        All ranks must return None alike.
+        """
+        return None
 
     def refined(self, view: View) -> View:
         """Return a training or test view with the camera that it is scored from and saved with."""

@@ -7,6 +7,7 @@ solid patch of large error, where missing detail, foliage and reflections are sp
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
@@ -15,8 +16,10 @@ from arguments.presets import FEW_VIEWS
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.cells import SIDE, CellStep
 from diff_gaussian_rasterization.fused.step import StepSettings
+from scene.loading.survey import sightings
 from scene.view import View
 from splatwright.training.learned.extra import Extra, checked_tensors
+from splatwright.training.learned.hulls import Hull, find_hull
 from splatwright.training.schedule import Schedule
 
 # An error counts if it passes both a multiple of the view's median and a share of full brightness.
@@ -28,6 +31,7 @@ _LEAST_CORES = 0.006  # share of all cells; clean scenes reach 0.003, by shadows
 # Before these the scene itself is full of large errors.
 _FIRST_VISITS, _FIRST_ITERATION = 4, 200
 _WATCHED_VISITS, _WATCHED_ITERATIONS = 12, 2400  # a capture that looks clean so long is left alone
+_CARVINGS = 3  # of what stands still, as far apart as the first is from the start
 _PERIOD, _VIEWS_A_PERIOD = 100, 400  # iterations between searches, for each so many views
 # At first a patch keeps a little weight, so that what no other photo shows is learned after all.
 _TRIAL_WEIGHT, _TRIAL_SHARE = 16, 0.4  # of 255, and of the run
@@ -45,11 +49,13 @@ class PassersBy(Extra):
     def __init__(
         self, options: TrainOptions, views: list[View], schedule: Schedule, device: torch.device
     ) -> None:
-        self._names = [view.name for view in views]
+        self._views, self._names = views, [view.name for view in views]
         are_few = len(views) < FEW_VIEWS
         periods = 0.5 if are_few else len(views) // _VIEWS_A_PERIOD + 1
         self._period = schedule.step_of(int(_PERIOD * periods))
-        self._first = schedule.step_of(max(_FIRST_VISITS * len(views), _FIRST_ITERATION))
+        first = max(_FIRST_VISITS * len(views), _FIRST_ITERATION)
+        self._first = schedule.step_of(first)
+        self._carvings = range(first, first * _CARVINGS + 1, first)
         watched = schedule.step_of(max(_WATCHED_VISITS * len(views), _WATCHED_ITERATIONS))
         self._last_watched = -(-watched // self._period) * self._period
         self._has_found = False
@@ -60,6 +66,18 @@ class PassersBy(Extra):
         if options.optimization.passers_by:
             pixels = max(view.pinhole.width * view.pinhole.height for view in views)
             self.step = CellStep(len(views), schedule.batch_size, pixels, device)
+
+    def take_points(self, points: np.ndarray) -> None:
+        self._points = points
+
+    def missing(self, after: int, iteration: int) -> Hull | None:
+        if not self.step or not any(after < due <= iteration for due in self._carvings):
+            return None
+        cores, doubtful = (
+            cells.bool().cpu().numpy() for cells in _errors_by_size(self.step.values)
+        )
+        distance = float(np.median(np.concatenate(sightings(self._views, self._points))))
+        return find_hull(self._views, cores, doubtful, distance)
 
     def before_span(self, done: int, last: int) -> int:
         if not self.step:
@@ -116,6 +134,17 @@ class PassersBy(Extra):
 
 def find_passers_by(errors: Tensor, least_cores: float) -> Tensor | None:
     """Return which cells [views, SIDE, SIDE] to ignore, or None if the capture looks clean."""
+    cores, doubtful = _errors_by_size(errors)
+    if cores.mean() <= least_cores:
+        return None
+    found, solid = _grown(cores, _CORE_SIDE // 2) * doubtful, _grown(_shrunk(doubtful))
+    for _ in range(_REACH):
+        found = _grown(found) * solid
+    return _shrunk(_grown(found, 2)) > 0  # closes holes, and leaves a margin of one cell
+
+
+def _errors_by_size(errors: Tensor) -> tuple[Tensor, Tensor]:
+    """Mark with ones the patches' cores, and the cells with some error."""
     # Cells without error are masked, or are empty background.
     usual = errors.where(errors > 0, torch.nan).flatten(1).nanmedian(1).values
     usual = usual.fmax(usual.nanmedian())[:, None, None]
@@ -123,17 +152,9 @@ def find_passers_by(errors: Tensor, least_cores: float) -> Tensor | None:
     def above(multiple: float, least: float) -> Tensor:
         return (errors > (multiple * usual).clamp(min=least)).float()
 
-    reach = _CORE_SIDE // 2
     # A core lies within the picture: at its rim, which few photos share, the model is always late.
-    density = avg_pool2d(above(*_LARGE_ERROR), _CORE_SIDE, 1, reach)
-    cores = (density > _CORE_SHARE).float()
-    if cores.mean() <= least_cores:
-        return None
-    doubtful = above(*_SOME_ERROR)
-    found, solid = _grown(cores, reach) * doubtful, _grown(_shrunk(doubtful))
-    for _ in range(_REACH):
-        found = _grown(found) * solid
-    return _shrunk(_grown(found, 2)) > 0  # closes holes, and leaves a margin of one cell
+    density = avg_pool2d(above(*_LARGE_ERROR), _CORE_SIDE, 1, _CORE_SIDE // 2)
+    return (density > _CORE_SHARE).float(), above(*_SOME_ERROR)
 
 
 def _grown(cells: Tensor, by: int = 1) -> Tensor:
