@@ -19,7 +19,7 @@ from scene.images.photos import decode_planes, map_views
 from scene.view import View
 
 _FEWEST_RAYS, _MOST_RAYS, _RAYS_A_CORE = 32, 512, 16  # a core of the mean photo
-_STRAY_RAYS = 4  # that may find something by chance
+_STRAY_POINTS = 24  # that may pass by chance
 # Multiples of the distance from which the scene is usually seen. The last stands for the sky's.
 _DEPTHS = np.append(np.geomspace(0.05, 4, 63), 100).astype(np.float32)
 _DEEPEST = 2.5  # a hull's far depth over its near one; more, and the photos do not tell its place
@@ -72,10 +72,11 @@ def find_hull(views: list[View], cores: np.ndarray, patches: np.ndarray, distanc
     nearest = np.where(is_inside, _DEPTHS, np.inf).min(1)
     farthest = np.where(is_inside, _DEPTHS, 0).max(1)
     is_inside[farthest >= (_DEEPEST * nearest).clip(max=_DEPTHS[-1])] = False
-    is_inside &= is_inside.any(1).sum() > _STRAY_RAYS
+    is_inside &= is_inside.sum() > _STRAY_POINTS
     points, sizes = points[is_inside], sizes[is_inside]
     colors = _colors(small, matrices, patches, points) if len(points) else points
     is_still = np.isfinite(colors[:, 0])
+    is_still &= is_still.sum() > _STRAY_POINTS
     return Hull(points[is_still], sizes[is_still], colors[is_still])
 
 

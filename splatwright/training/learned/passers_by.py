@@ -5,7 +5,7 @@ solid patch of large error, where missing detail, foliage and reflections are sp
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,22 +22,34 @@ from splatwright.training.learned.extra import Extra, checked_tensors
 from splatwright.training.learned.hulls import Hull, find_hull
 from splatwright.training.schedule import Schedule
 
-# An error counts if it passes both a multiple of the view's median and a share of full brightness.
-_LARGE_ERROR, _SOME_ERROR = (6, 0.12), (3, 0.045)
+
+class _Limits(NamedTuple):
+    """An error counts if it passes both a multiple of the usual one and a share of full white."""
+
+    large: tuple[float, float]
+    some: tuple[float, float]
+    reach: int  # cells by which a patch extends from its core, through cells with some error
+    is_crowded: bool  # so that a view's lower quartile is its usual error, not its median
+
+
+_SURE = _Limits((6, 0.12), (3, 0.045), 6, False)
+_KEEN = _Limits((6, 0.085), (3, 0.03), 12, True)
+_KEENEST = _Limits((3, 0.06), (2, 0.03), 12, True)  # in the long run it would cost true detail
 _CORE_SIDE, _CORE_SHARE = 5, 0.79  # a patch's core is a square of cells, most with a large error
-_REACH = 6  # cells by which a patch extends from its core, through cells with some error
 _LEAST_CORES = 0.006  # share of all cells; clean scenes reach 0.003, by shadows and windows
+# Where sure patches cover this share, what they miss would be learned, and so would what keeps any
+# weight. So the search is keen, and starts early.
+_CROWDED, _CROWD_VISITS = 0.05, 2
+_KEENEST_VISITS, _KEENEST_ITERATIONS = 6, 1500
 
 # Before these the scene itself is full of large errors.
 _FIRST_VISITS, _FIRST_ITERATION = 4, 200
 _WATCHED_VISITS, _WATCHED_ITERATIONS = 12, 2400  # a capture that looks clean so long is left alone
 _CARVINGS = 3  # of what stands still, as far apart as the first is from the start
 _PERIOD, _VIEWS_A_PERIOD = 100, 400  # iterations between searches, for each so many views
-# At first a patch keeps a little weight, so that what no other photo shows is learned after all.
+# At first a rare patch keeps a little weight, so that what no other photo shows is still learned.
 _TRIAL_WEIGHT, _TRIAL_SHARE = 16, 0.4  # of 255, and of the run
-# Few photos hardly contradict each other, so that any weight would let them learn their figures.
-# Their trial waits until this iteration, and is called off if patches then cover that share.
-_LATE_TRIAL, _CROWDED = 800, 0.05
+_LATE_TRIAL = 800  # its start with few photos, which hardly contradict each other
 
 
 class PassersBy(Extra):
@@ -55,12 +67,13 @@ class PassersBy(Extra):
         self._period = schedule.step_of(int(_PERIOD * periods))
         first = max(_FIRST_VISITS * len(views), _FIRST_ITERATION)
         self._first = schedule.step_of(first)
+        self._earliest = schedule.step_of(max(_CROWD_VISITS * len(views), _FIRST_ITERATION))
+        self._keenest_end = schedule.step_of(max(_KEENEST_VISITS * len(views), _KEENEST_ITERATIONS))
         self._carvings = range(first, first * _CARVINGS + 1, first)
         watched = schedule.step_of(max(_WATCHED_VISITS * len(views), _WATCHED_ITERATIONS))
         self._last_watched = -(-watched // self._period) * self._period
         self._has_found = False
-        self._trial_end = _TRIAL_SHARE * schedule.steps
-        self._late_trial = schedule.step_of(_LATE_TRIAL) if are_few else None
+        self._trial = schedule.step_of(_LATE_TRIAL * are_few), _TRIAL_SHARE * schedule.steps
         is_forced = "passers_by" in options.typed | options.typed_before
         self._least_cores = 0 if is_forced else _LEAST_CORES
         if options.optimization.passers_by:
@@ -74,7 +87,7 @@ class PassersBy(Extra):
         if not self.step or not any(after < due <= iteration for due in self._carvings):
             return None
         cores, doubtful = (
-            cells.bool().cpu().numpy() for cells in _errors_by_size(self.step.values)
+            cells.bool().cpu().numpy() for cells in _errors_by_size(self.step.values, _SURE)
         )
         distance = float(np.median(np.concatenate(sightings(self._views, self._points))))
         return find_hull(self._views, cores, doubtful, distance)
@@ -83,13 +96,13 @@ class PassersBy(Extra):
         if not self.step:
             return last
         watched = done < self._last_watched
-        is_due = done >= self._first and done % self._period == 0
+        is_due = done >= self._earliest and done % self._period == 0
         if is_due and (watched or self._has_found):
-            found = find_passers_by(self.step.values, self._least_cores)
+            found, weight = self._search(self.step.values, done)
             self._has_found = found is not None
             self.step.weights.fill_(255)
             if found is not None:
-                self.step.weights.masked_fill_(found, _TRIAL_WEIGHT * self._is_trial(done, found))
+                self.step.weights.masked_fill_(found, weight)
         self.step.is_resting = not (watched or self._has_found)
         next_search = done - done % self._period + self._period
         return last if self.step.is_resting else min(last, next_search)
@@ -98,10 +111,14 @@ class PassersBy(Extra):
         # Huber's loss would paint in what the patches miss of a figure, where L1 outvotes it.
         return replace(settings, huber_weight=0.0) if self._has_found else settings
 
-    def _is_trial(self, done: int, found: Tensor) -> bool:
-        if self._late_trial is None:
-            return done < self._trial_end
-        return self._late_trial <= done < self._trial_end and found.float().mean().item() < _CROWDED
+    def _search(self, errors: Tensor, done: int) -> tuple[Tensor | None, int]:
+        """Return the cells to discount, and their weight."""
+        found = find_passers_by(errors, self._least_cores)
+        if found is not None and found.float().mean() >= _CROWDED:
+            limits = _KEENEST if done < self._keenest_end else _KEEN
+            return found | _patches(*_errors_by_size(errors, limits), limits), 0
+        is_trial = self._trial[0] <= done < self._trial[1]
+        return found if done >= self._first else None, _TRIAL_WEIGHT * is_trial
 
     def findings(self) -> str | None:
         if not self.step:
@@ -133,28 +150,33 @@ class PassersBy(Extra):
 
 
 def find_passers_by(errors: Tensor, least_cores: float) -> Tensor | None:
-    """Return which cells [views, SIDE, SIDE] to ignore, or None if the capture looks clean."""
-    cores, doubtful = _errors_by_size(errors)
-    if cores.mean() <= least_cores:
-        return None
-    found, solid = _grown(cores, _CORE_SIDE // 2) * doubtful, _grown(_shrunk(doubtful))
-    for _ in range(_REACH):
-        found = _grown(found) * solid
-    return _shrunk(_grown(found, 2)) > 0  # closes holes, and leaves a margin of one cell
+    """Return the cells [views, SIDE, SIDE] of sure patches, or None if the capture looks clean."""
+    cores, doubtful = _errors_by_size(errors, _SURE)
+    return _patches(cores, doubtful, _SURE) if cores.mean() > least_cores else None
 
 
-def _errors_by_size(errors: Tensor) -> tuple[Tensor, Tensor]:
+def _errors_by_size(errors: Tensor, limits: _Limits) -> tuple[Tensor, Tensor]:
     """Mark with ones the patches' cores, and the cells with some error."""
     # Cells without error are masked, or are empty background.
-    usual = errors.where(errors > 0, torch.nan).flatten(1).nanmedian(1).values
-    usual = usual.fmax(usual.nanmedian())[:, None, None]
+    known = errors.where(errors > 0, torch.nan).flatten(1)
+    usual = medians = known.nanmedian(1).values
+    if limits.is_crowded:
+        usual = known.where(known <= medians[:, None], torch.nan).nanmedian(1).values
+    usual = usual.fmax(medians.nanmedian())[:, None, None]
 
     def above(multiple: float, least: float) -> Tensor:
         return (errors > (multiple * usual).clamp(min=least)).float()
 
     # A core lies within the picture: at its rim, which few photos share, the model is always late.
-    density = avg_pool2d(above(*_LARGE_ERROR), _CORE_SIDE, 1, _CORE_SIDE // 2)
-    return (density > _CORE_SHARE).float(), above(*_SOME_ERROR)
+    density = avg_pool2d(above(*limits.large), _CORE_SIDE, 1, _CORE_SIDE // 2)
+    return (density > _CORE_SHARE).float(), above(*limits.some)
+
+
+def _patches(cores: Tensor, doubtful: Tensor, limits: _Limits) -> Tensor:
+    found, solid = _grown(cores, _CORE_SIDE // 2) * doubtful, _grown(_shrunk(doubtful))
+    for _ in range(limits.reach):
+        found = _grown(found) * solid
+    return _shrunk(_grown(found, 2)) > 0  # closes holes, and leaves a margin of one cell
 
 
 def _grown(cells: Tensor, by: int = 1) -> Tensor:

@@ -65,16 +65,45 @@ def test_empty_background_does_not_make_every_error_large():
     assert find_passers_by(errors, 0) is None
 
 
-@pytest.mark.parametrize(
-    ("views", "done", "width", "weight"),
-    [(8, 200, 8, 0), (8, 800, 8, 16), (8, 800, 40, 0), (8, 2400, 8, 0), (80, 400, 40, 16)],
-)
-def test_few_views_try_a_patch_late_and_only_if_patches_are_rare(views, done, width, weight):
+def watcher(views):
     options = resolve({"preset": "fast"})
     size = SimpleNamespace(width=SIDE, height=SIDE)
     named = [SimpleNamespace(name=str(i), pinhole=size) for i in range(views)]
     extra = PassersBy(options, named, Schedule(options.optimization, 1, False), torch.device("cpu"))
     extra.step.values[:] = noise(views)
+    return extra
+
+
+@pytest.mark.parametrize(
+    ("done", "width", "found"),
+    [(200, 40, [1, 1, 1]), (1500, 40, [1, 1, 0]), (200, 8, [0, 0, 0]), (400, 8, [1, 0, 0])],
+)
+def test_a_crowd_is_ignored_early_and_with_its_faint_figures(done, width, found):
+    extra = watcher(100)
+    extra.step.values[::2, 10:40, 10 : 10 + width] = 0.3
+    extra.step.values[1, 10:40, 10:30] = 0.11
+    extra.step.values[3, 10:40, 10:30] = 0.07
+    extra.step.values[5] += 0.1  # only darker
+    extra.before_span(done, 6000)
+    assert (extra.step.weights[[0, 1, 3], 20, 12] < 255).tolist() == found
+    assert extra.step.weights[5].eq(255).all()
+
+
+@pytest.mark.parametrize(
+    ("views", "done", "width", "weight"),
+    [
+        (8, 200, 8, 0),
+        (8, 800, 8, 16),
+        (8, 800, 40, 0),
+        (8, 2400, 8, 0),
+        (80, 400, 8, 16),
+        (80, 400, 40, 0),
+    ],
+)
+def test_a_patch_is_tried_only_if_patches_are_rare_and_late_in_few_views(
+    views, done, width, weight
+):
+    extra = watcher(views)
     extra.step.values[::2, 10:40, 10 : 10 + width] = 0.3
     settings = StepSettings(huber_weight=24, dropout=0.1)
     assert extra.suited(settings) == settings
