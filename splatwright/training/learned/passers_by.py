@@ -39,7 +39,7 @@ _CORE_SIDE, _CORE_SHARE = 5, 0.79  # a patch's core is a square of cells, most w
 _LEAST_CORES = 0.006  # share of all cells; clean scenes reach 0.003, by shadows and windows
 # Where sure patches cover this share, what they miss would be learned, and so would what keeps any
 # weight. So the search is keen, and starts early.
-_CROWDED, _CROWD_VISITS = 0.05, 2
+_CROWDED, _CROWD_VISITS, _CROWD_ITERATION = 0.05, 2, 500
 _KEENEST_VISITS, _KEENEST_ITERATIONS = 6, 1500
 
 # Before these the scene itself is full of large errors.
@@ -67,7 +67,8 @@ class PassersBy(Extra):
         self._period = schedule.step_of(int(_PERIOD * periods))
         first = max(_FIRST_VISITS * len(views), _FIRST_ITERATION)
         self._first = schedule.step_of(first)
-        self._earliest = schedule.step_of(max(_CROWD_VISITS * len(views), _FIRST_ITERATION))
+        early = max(_CROWD_VISITS * len(views), _CROWD_ITERATION)
+        self._earliest = schedule.step_of(min(early, first))
         self._keenest_end = schedule.step_of(max(_KEENEST_VISITS * len(views), _KEENEST_ITERATIONS))
         self._carvings = range(first, first * _CARVINGS + 1, first)
         watched = schedule.step_of(max(_WATCHED_VISITS * len(views), _WATCHED_ITERATIONS))

@@ -76,10 +76,16 @@ def watcher(views):
 
 @pytest.mark.parametrize(
     ("done", "width", "found"),
-    [(200, 40, [1, 1, 1]), (1500, 40, [1, 1, 0]), (200, 8, [0, 0, 0]), (400, 8, [1, 0, 0])],
+    [
+        (400, 40, [0, 0, 0]),
+        (500, 40, [1, 1, 1]),
+        (1500, 40, [1, 1, 0]),
+        (500, 8, [0, 0, 0]),
+        (800, 8, [1, 0, 0]),
+    ],
 )
 def test_a_crowd_is_ignored_early_and_with_its_faint_figures(done, width, found):
-    extra = watcher(100)
+    extra = watcher(200)
     extra.step.values[::2, 10:40, 10 : 10 + width] = 0.3
     extra.step.values[1, 10:40, 10:30] = 0.11
     extra.step.values[3, 10:40, 10:30] = 0.07
