@@ -201,8 +201,11 @@ class Trainer:
 
     def _add_missing(self, iteration: int) -> None:
         state, team, rounds = self.state, self.team, self.strategy.rounds
-        for extra in self.extras if iteration in rounds else ():
-            hull = extra.missing(iteration - rounds.step, iteration)
+        if iteration not in rounds:
+            return
+        previous = rounds[index - 1] if (index := rounds.index(iteration)) else 0
+        for extra in self.extras:
+            hull = extra.missing(previous, iteration)
             if hull and team.gather(len(hull.positions)).any():
                 own = hull.gaussians(state.sh_degree).map(lambda v: v[team.rank :: team.size])
                 new = GaussianState.from_raw(own, state.schedule, state.device, state.step)

@@ -55,7 +55,7 @@ class ScriptedStrategy:
     """Calls `actions[iteration](state)` and nothing else."""
 
     actions: dict = field(default_factory=dict)
-    resets = ()
+    resets = rounds = ()
 
     def prepare(self, start):
         return start
