@@ -17,6 +17,11 @@ class Rig(NamedTuple):
     distance: float  # a typical camera's from the focus
 
 
+def intrinsics_of(cameras: Sequence[PinholeView]) -> np.ndarray:
+    """The matrices [cameras, 3, 3] from a camera's own axes to its pixels."""
+    return np.array([[[c.fx, 0, c.cx], [0, c.fy, c.cy], [0, 0, 1]] for c in cameras])
+
+
 def rig_of(cameras: Sequence[PinholeView]) -> Rig:
     positions = np.array([camera.position for camera in cameras])
     right, down, forward = np.array([camera.world_to_camera[:, :3] for camera in cameras]).swapaxes(

@@ -40,6 +40,11 @@ def sightings(views: Sequence[View], points: np.ndarray) -> list[np.ndarray]:
     return depths
 
 
+def usual_distance(views: Sequence[View], points: np.ndarray) -> float:
+    """The median depth of all `sightings`."""
+    return float(np.median(np.concatenate(sightings(views, points))))
+
+
 def visible_depths(dataset: Dataset, points: np.ndarray, source: Path | None) -> np.ndarray:
     """The depths of all `sightings`. Warns or raises if there are so few that poses seem wrong.
 

@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import torch
 
 from arguments.cpu_length import COARSE_PIXELS
@@ -28,7 +27,7 @@ from scene.images.photos import layout_of
 from scene.images.placement import Placement, Planner
 from scene.loading import LoadedScene, load_scene
 from scene.loading.record import Use
-from scene.loading.survey import sightings
+from scene.loading.survey import sightings, usual_distance
 from scene.storage.model_folder import ply_path, read_summary
 from splatwright.training.checkpoint import Snapshot, read_checkpoint
 from splatwright.training.density import STRATEGIES, make_strategy
@@ -219,7 +218,7 @@ def _with_clear_spaces(facts: SceneFacts, scene: LoadedScene) -> SceneFacts:
         log.info("Fog: random starting points show no space that is free")
         return facts
     views, points = scene.train_views, scene.points
-    distance = float(np.median(np.concatenate(sightings(views, points))))
+    distance = usual_distance(views, points)
     path, near = FreeSpace(views, points, distance), NearSpace(views, points, distance)
     gaps = f", and across {path.gaps} wide gaps between them" if path.gaps else ""
     log.info(f"Fog: the path is kept clear before the cameras{gaps}")

@@ -23,7 +23,7 @@ from diff_gaussian_rasterization.fused.raw import POSITION, SCALE, RawGaussians
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.sh import rgb_to_sh
 from scene import backdrop
-from scene.geometry import evenly_chosen, rig_of
+from scene.geometry import evenly_chosen, intrinsics_of, rig_of
 from scene.images.photos import decode_planes, map_views
 from scene.view import View
 from splatwright.training.density import rows
@@ -67,7 +67,7 @@ class Sky:
         shown = np.asarray(masks.any((1, 2)))
         self._centre, self._masks = _tensor(centre), torch.from_numpy(masks[shown])
         cameras = [view.pinhole for view, has_sky in zip(views, shown, strict=True) if has_sky]
-        lenses = np.array([[[c.fx, 0, c.cx], [0, c.fy, c.cy], [0, 0, 1]] for c in cameras])
+        lenses = intrinsics_of(cameras)
         self._matrices = _tensor(lenses @ np.array([c.world_to_camera for c in cameras]))
         self._frozen: GaussianState | None = None
 

@@ -14,7 +14,7 @@ import torch
 
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.sh import rgb_to_sh
-from scene.geometry import evenly_chosen
+from scene.geometry import evenly_chosen, intrinsics_of
 from scene.images.photos import decode_planes, map_views
 from scene.view import View
 
@@ -56,7 +56,7 @@ def find_hull(views: list[View], cores: np.ndarray, patches: np.ndarray, distanc
     side = cores.shape[1]
     small = [replace(view, size=(side, side), depth=None) for view in views]
     cameras = [view.pinhole for view in small]
-    lenses = np.array([[[c.fx, 0, c.cx], [0, c.fy, c.cy], [0, 0, 1]] for c in cameras])
+    lenses = intrinsics_of(cameras)
     matrices = lenses @ np.array([c.world_to_camera for c in cameras])
 
     cells = np.argwhere(cores)

@@ -16,7 +16,7 @@ from arguments.presets import FEW_VIEWS
 from arguments.training import TrainOptions
 from diff_gaussian_rasterization.cells import SIDE, CellStep
 from diff_gaussian_rasterization.fused.step import StepSettings
-from scene.loading.survey import sightings
+from scene.loading.survey import usual_distance
 from scene.view import View
 from splatwright.training.learned.extra import Extra, checked_tensors
 from splatwright.training.learned.hulls import Hull, find_hull
@@ -90,8 +90,7 @@ class PassersBy(Extra):
         cores, doubtful = (
             cells.bool().cpu().numpy() for cells in _errors_by_size(self.step.values, _SURE)
         )
-        distance = float(np.median(np.concatenate(sightings(self._views, self._points))))
-        return find_hull(self._views, cores, doubtful, distance)
+        return find_hull(self._views, cores, doubtful, usual_distance(self._views, self._points))
 
     def before_span(self, done: int, last: int) -> int:
         if not self.step:
