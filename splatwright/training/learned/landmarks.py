@@ -2,7 +2,8 @@
 
 The photos alone leave model and cameras free to bend together by about a pixel. The points hold
 the input's frame to a fifth of that. Most come without tracks, so each is paired with every spot
-near its projection: false pairs scatter evenly, and true ones agree on one correction.
+near its projection: false pairs scatter evenly, and true ones agree on one correction. A spot
+among many points counts for less, or the subject's dense points would outvote all the others.
 """
 
 from collections.abc import Sequence
@@ -25,9 +26,10 @@ _PIXELS_A_SPOT = 200  # only the strongest spots are kept
 # All in pixels.
 _BLURS = (1.2, 1.6, 2.1, 2.8, 3.7)  # spots are the peaks of their differences
 _REACH = 4  # from a projection to its spot
-_TOLERANCES = (0.5,) * 12 + (0.3,) * 8  # of a fit's steps
+_TOLERANCES = (0.8,) * 4 + (0.5,) * 8 + (0.3,) * 8  # of a fit's steps
 _AGREEING, _RING = 0.6, (1.2, 2.0)  # the ring shows how many pairs agree by chance
 
+_MANY_PARTNERS = 16  # a spot with more is left out, unless most have
 _PIECE = 256  # pairs
 _ZOOMS = np.linspace(-0.012, 0.012, 17)
 _OVERSTEP = 1.8  # false pairs hold a step back
@@ -82,7 +84,7 @@ def _spots(luma: Tensor) -> Tensor:
 
 
 def _pairs(camera: PinholeView, points: Tensor, spots: Tensor) -> Tensor:
-    """Return [P, 2, 8]: how each paired point moves with a correction, and the way to its spot."""
+    """Return [P, 2, 9]: how a paired point moves with a correction, its way to the spot, a weight."""
     size, focal, middle = spots.new_tensor(
         [[camera.width, camera.height], [camera.fx, camera.fy], [camera.cx, camera.cy]]
     )
@@ -99,7 +101,9 @@ def _pairs(camera: PinholeView, points: Tensor, spots: Tensor) -> Tensor:
     x, y = spots.clamp(min=0).minimum(size - 1).long().T
     near = torch.arange(2 * _REACH + 1, device=spots.device)
     rows = owners[(y * side + x)[:, None] + (near[:, None] * side + near).flatten()]
-    partners, places = (rows >= 0).nonzero()[:_MOST_PAIRS].T
+    counts = (rows >= 0).sum(dim=1, keepdim=True)
+    most = torch.cat([counts[:, 0], counts.new_zeros(1)]).median().clamp(min=_MANY_PARTNERS)
+    partners, places = ((rows >= 0) & (counts <= most)).nonzero()[:_MOST_PAIRS].T
     rows = rows[partners, places]
 
     q = 1 / local[rows, 2]
@@ -107,12 +111,14 @@ def _pairs(camera: PinholeView, points: Tensor, spots: Tensor) -> Tensor:
     across = torch.stack([q, zero, -x * q, -x * y, 1 + x * x, -y, x], dim=1)
     down = torch.stack([zero, q, -y * q, -1 - y * y, x * y, x, y], dim=1)
     flows = torch.stack([across, down], dim=1) * focal[:, None]
-    return torch.cat([flows, (spots[partners] - pixels[rows])[..., None]], dim=2)
+    ways, shares = spots[partners] - pixels[rows], (counts[partners] ** -0.75).expand(-1, 2)
+    return torch.cat([flows, torch.stack([ways, shares], dim=2)], dim=2)
 
 
 def _placed(pairs: Tensor, with_zoom: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Fit views from their pairs [V, P, 2, 8], which are padded with zeros."""
+    """Fit views from their pairs [V, P, 2, 9], which are padded with zeros."""
     pairs = pad(pairs, [0, 0, 0, 0, 0, _PIECE - pairs.shape[1] % _PIECE])
+    pairs, shares = pairs[..., :-1].contiguous(), pairs[..., :1, -1]
     count, is_pair = len(pairs), pairs[..., 0, 4] > 0
 
     def squared_misses(candidates: np.ndarray) -> Tensor:
@@ -123,7 +129,8 @@ def _placed(pairs: Tensor, with_zoom: bool) -> tuple[np.ndarray, np.ndarray]:
 
     def best_of(candidates: np.ndarray) -> np.ndarray:
         parts = np.array_split(candidates, 9, axis=1)  # to save memory
-        votes = torch.cat([(squared_misses(part) < _AGREEING**2).sum(dim=1) for part in parts], 1)
+        agreeing = (shares * (squared_misses(part) < _AGREEING**2) for part in parts)
+        votes = torch.cat([each.sum(dim=1) for each in agreeing], 1)
         best: np.ndarray = candidates[np.arange(count), votes.cpu().numpy().argmax(axis=1)]
         return best
 
@@ -135,7 +142,7 @@ def _placed(pairs: Tensor, with_zoom: bool) -> tuple[np.ndarray, np.ndarray]:
         corrections = best_of(corrections[:, None] + np.outer(_ZOOMS, np.eye(UNKNOWNS)[ZOOM]))
     pieces = pairs.view(-1, 2 * _PIECE, UNKNOWNS + 1)  # so that a GPU has many products to share
     for tolerance in _TOLERANCES:
-        weights = (squared_misses(corrections[:, None]) / (-2 * tolerance**2)).exp()
+        weights = shares * (squared_misses(corrections[:, None]) / (-2 * tolerance**2)).exp()
         products = (pairs * weights[..., None]).view_as(pieces).mT @ pieces
         sums = products.unflatten(0, (count, -1)).sum(dim=1).cpu().double().numpy()
         pull = sums[:, :-1, -1:] - sums[:, :-1, :-1] @ corrections[..., None]

@@ -45,7 +45,7 @@ LEAST_ZOOM = (0.0018, 0.7)
 # In pixels. If the median correction is below the first, only those above the second are kept.
 GOOD_POSES, STRAY_POSE = 0.4, 1.0
 PLACING_ROUND, PLACING_NEIGHBOURS = 10, 32  # by that round, cameras are right to a pixel or two
-PLACED_VIEWS = 128  # or half of all views
+PLACED_VIEWS = 256  # or half of all views
 TRIAL_VIEWS, LEAST_PLACED = 16, 0.5  # the points are trusted if they place this share of so many
 OUTLIER = 3.0  # times the median correction: such a camera has no say in the frame
 # In pixels: how far a good solver's poses bend away from those that the photos fit best.
@@ -156,7 +156,7 @@ class Poses(Fitted):
         moves[rows], is_placed[rows] = landmarks.place(views, self._points, self._device)
         # A bend is smooth, so nearby views steady a view's move, or stand in for it.
         near = self._nearest(PLACING_NEIGHBOURS)
-        weights = is_placed[near] / np.arange(1, near.shape[1] + 1) ** 1.5
+        weights = is_placed[near] / np.arange(1, near.shape[1] + 1) ** 2
         weights /= weights.sum(axis=1, keepdims=True).clip(1e-30)
         placed = values + (weights[..., None] * moves[near]).sum(axis=1)
         if np.median(self._pixels(placed[:, POSE], curvature)) > USUAL_BEND:
