@@ -6,6 +6,9 @@ from arguments.option import option, original
 from arguments.presets import STRATEGY_VALUES
 
 MAX_ITERATIONS = 10_000_000
+_WHOLE_MODEL_FROM = (
+    0.9  # share of the run; the rest fits all Gaussians at once, as viewers draw them
+)
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,20 @@ class OptimizationOptions:
     scale_fade: float = option(
         0.0004, "long_axis: likewise, in the logarithm of its scales", strategies=("long_axis",)
     )
+    ensemble: int = option(
+        1,
+        "long_axis: train this many copies of the model in turns, and join them at the end",
+        low=1,
+        high=16,
+        strategies=("long_axis",),
+    )
+    ensemble_from_iter: int = option(
+        3000,
+        "long_axis: make those copies after this iteration",
+        low=1,
+        counts_iterations=True,
+        strategies=("long_axis",),
+    )
     clear_fog: bool = option(
         False,
         "long_axis: keep the cameras' path clear of fog, and do not split along the line of sight",
@@ -145,3 +162,13 @@ class OptimizationOptions:
     opacity_reg: float = option(0.0, "weight of the mean opacity in the loss (mcmc: 0.01)")
     scale_reg: float = option(0.0, "weight of the mean scale in the loss (mcmc: 0.01)")
     noise_lr: float = option(0.0, "strength of faint Gaussians' random walk (mcmc: 500000)")
+
+    @property
+    def dropout_end(self) -> int:
+        """The iteration after which no step leaves Gaussians out."""
+        return int(_WHOLE_MODEL_FROM * self.iterations)
+
+    @property
+    def turns(self) -> range:
+        """The iterations after which a step trains only one member of the ensemble."""
+        return range(self.ensemble_from_iter, self.dropout_end if self.ensemble > 1 else 0)

@@ -18,7 +18,8 @@ FEW_VIEWS_VALUES = {
     "scale_fade": 0.0004,
     "lambda_huber": 0.0,
 }
-FEW_VIEWS_DROPOUT, FEW_VIEWS_ITERATIONS = 0.2, 30_000  # longer runs score lower
+FEW_VIEWS_DROPOUT = 0.2
+ENSEMBLE_ITERATIONS = 30_000  # at least; in a shorter run one model gains more from all the steps
 
 
 @dataclass(frozen=True)
@@ -91,14 +92,15 @@ PRESETS = {
         few_views_sh_share=0.05,
     ),
     "quality": Preset(
-        "twice the steps and Gaussians of auto, with time and memory to spare",
+        "three models like those of auto, joined into one, with time and memory to spare",
         {
             **_THOROUGH,
             "iterations": 60_000,
             "densify_until_iter": 48_000,
             "densification_interval": 400,
-            "budget_factor": 200.0,
-            "dropout": 0.2,
+            "budget_factor": 100.0,
+            "ensemble": 3,
+            "ensemble_from_iter": 6_000,
             "position_lr_max_steps": 60_000,
             "coarse_until_iter": 32_000,
         },

@@ -20,9 +20,9 @@ from arguments.options import (
 )
 from arguments.presets import (
     DEFAULT_PRESET,
+    ENSEMBLE_ITERATIONS,
     FEW_VIEWS,
     FEW_VIEWS_DROPOUT,
-    FEW_VIEWS_ITERATIONS,
     FEW_VIEWS_VALUES,
     MANY_EPOCHS,
     MOST_VIEWS,
@@ -104,6 +104,8 @@ class TrainOptions:
             lines.append("Background: random at first, to empty what the photos leave transparent")
         if not (overfits := length >= MANY_EPOCHS * views):
             given = {"dropout": 0.0} | given
+        if not overfits or length < ENSEMBLE_ITERATIONS:
+            given = {"ensemble": 1} | given
         if self.optimization.densify == "long_axis" and views < FEW_VIEWS:
             if overfits:
                 slower = PRESETS[run.preset].few_views_sh_share
@@ -133,8 +135,6 @@ class TrainOptions:
             short, why = cpu_iterations(run.preset, views, cpu_pixels), "to be quick on a CPU"
             factor = preset.values["budget_factor"] * math.sqrt(short / length)
             values = {"budget_factor": factor, "coarse_pixels": COARSE_PIXELS}
-        elif views < FEW_VIEWS:
-            short, why = FEW_VIEWS_ITERATIONS, f"as more would overfit {views} views"
         if short >= length or any(short < step <= length for step in _named_steps(given)):
             return given | {"iterations": length}, run, lines
         given = {"iterations": short} | values | given
@@ -160,6 +160,7 @@ class TrainOptions:
         for prefix, is_read, why in (
             ("budget_factor", not values["cap_max"], "--cap_max sets the budget"),
             ("coarse_factor", values["coarse_until_iter"], "it needs --coarse_until_iter"),
+            ("ensemble_from_iter", values["ensemble"] > 1, "it needs --ensemble"),
             ("exposure_lr", learns_exposure, "it needs --exposure"),
             ("opacity_reset_interval", resets, "it needs --opacity_reset_value below 1"),
             ("viewer_port", values["viewer"], "it needs --viewer"),

@@ -19,6 +19,7 @@ from splatwright.commands.check_gpus import train_on
 
 EXTRAS = "--appearance --refine_poses --passers_by --sky"  # typed, they are forced on
 RECIPES = {name: f"--preset={name} {EXTRAS * (name != PUBLISHED_PRESET)}" for name in PRESETS}
+RECIPES["quality"] += " --ensemble=3"  # which a run this short would do without
 RECIPES |= {"exposure": "--preset=original --exposure", "mcmc": "--densify=mcmc"}
 
 

@@ -111,6 +111,9 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
     if scene.start_is_antialiased and not (options.is_resumed or "antialiasing" in options.typed):
         options = replace(options, pipeline=replace(options.pipeline, antialiasing=True))
         changes.append(f"Antialiasing: on, as {ply} was trained with it")
+    is_long_axis = issubclass(own.strategy or STRATEGIES[options.optimization.densify], LongAxis)
+    if not is_long_axis:
+        options = replace(options, optimization=replace(options.optimization, ensemble=1))
     recipe = options.optimization
     for line in filter(None, (options.preset_notice(), *changes)):
         log.info(line)
@@ -130,7 +133,6 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         )
         return shard + team.is_sharded * rows * own_batch * _EXCHANGE_BYTES
 
-    is_long_axis = issubclass(own.strategy or STRATEGIES[recipe.densify], LongAxis)
     facts = SceneFacts(scene.extent, views, sum(pixels) / views, points, model.white_background)
     if recipe.clear_fog and is_long_axis:
         facts = _with_clear_spaces(facts, scene)
@@ -151,6 +153,9 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         reason = f"for {views:,} views" + ", of which each shows little" * (facts.spread > 1)
         reason = "as memory allows" if facts.most_gaussians < strategy.budget() else reason
         log.info(f"Budget: up to {strategy.expected_count():,} Gaussians, {reason}")
+    if turns := recipe.turns:
+        span = f"from iteration {turns.start:,} to {turns.stop:,}"
+        log.info(f"Ensemble: {recipe.ensemble} copies of the model take turns {span}")
     if own.loss is not None:
         log.info("Loss: your own, in place of L1, SSIM and the depth loss")
     has_said_length = any(line.startswith("Length") for line in changes)

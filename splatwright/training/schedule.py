@@ -39,6 +39,9 @@ class Schedule:
         if options.cooldown:
             left = 1 - np.arange(self.steps) / self.steps
             rates *= np.minimum(left / options.cooldown, 1)[:, None]
+        # Adam's second moment averages over the others' turns too, which lengthens each step.
+        turns = options.turns
+        rates[(reached > turns.start) & (reached <= turns.stop)] /= math.sqrt(options.ensemble)
         single = AdamSettings()
         settings = AdamSettings(
             single.beta1**batch,

@@ -21,4 +21,5 @@ def warm_up(choice: Choice) -> None:
     x[rows] = (x[rows] ** 2).log().exp().exp2().sqrt().sigmoid().logit().abs().log10()
     x = x.where((x >= 0) & ~(x == 1), -x / 2)
     x.norm(dim=1), x.mean(), x.sum(), x.argmax(1), x.max(), x.softmax(0), x.cross(x, dim=1)
+    x.addcmul(x, x).isfinite().sum(1), x.topk(2, 0), x.nan_to_num().maximum(x), (x < 1).any(1)
     x.any(), x.nonzero(), x[:, 0].topk(2).indices.sort(), x.index_copy(0, rows, x)

@@ -273,15 +273,24 @@ def test_few_views_get_dropout_only_in_a_run_that_is_long_for_them():
     assert adapted(200, preset="quality", iterations=7000).optimization.dropout == 0
 
 
-def test_few_views_split_less_readily_and_shorten_quality():
+def test_few_views_split_less_readily():
     few, many = (adapted(views, preset="quality") for views in (79, 80))
     assert few.optimization.split_threshold > 2 * many.optimization.split_threshold
     assert few.optimization.lambda_huber == 0 < many.optimization.lambda_huber
     assert adapted(30, iterations=500).optimization.opacity_fade == few.optimization.opacity_fade
-    assert (few.run.save_iterations, few.optimization.iterations) == ((7000, 30_000), 30_000)
-    assert (many.run.save_iterations, many.optimization.iterations) == ((14_000, 60_000), 60_000)
-    for flags in ({"iterations": 60_000}, {"save_iterations": [40_000]}):
-        assert adapted(30, preset="quality", **flags).optimization.iterations == 60_000
+    for run in (few, many):
+        assert (run.run.save_iterations, run.optimization.iterations) == ((14_000, 60_000), 60_000)
+
+
+def test_quality_trains_an_ensemble_only_in_a_long_run_unless_it_is_typed():
+    def turns(views=200, **flags):
+        return adapted(views, **{"preset": "quality"} | flags).optimization.turns
+
+    assert turns() == range(6000, 54_000) and turns(800) == range(12_000, 108_000)
+    assert turns(iterations=30_000) == turns(preset="auto", ensemble=2) == range(3000, 27_000)
+    assert turns(iterations=600, ensemble=3) == range(60, 540)
+    assert not turns(iterations=29_000) and not turns(301, iterations=30_000)
+    assert not turns(preset="auto") and not turns(ensemble_from_iter=54_000)
 
 
 def test_transparent_photos_get_a_random_background_unless_refused():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diff_gaussian_rasterization.fused.adam import unpack_root
-from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, ROTATION, SCALE
+from diff_gaussian_rasterization.fused.raw import MEMBER, OPACITY, POSITION, ROTATION, SCALE
 from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Statistics
 from splatwright.training.density import rows
@@ -40,6 +40,8 @@ class LongAxis(Strategy):
         state.shift_geometry(OPACITY, everyone, -self.options.opacity_fade * caution * sightings)
         state.shift_geometry(SCALE, everyone, -self.options.scale_fade * sightings)
         opacities = rows.opacities(state)
+        if iteration - 1 in self.options.turns:  # as the steps drew them
+            opacities *= 1 + (self.options.ensemble - 1) * rows.members(state).sign()
         if space := self.facts.near_space:
             fog = space.fog(state.current_geometry(POSITION), self.rounds.index(iteration))
             opacities.masked_fill_(fog & (opacities < FOG_OPACITY), 0)
@@ -57,6 +59,32 @@ class LongAxis(Strategy):
         if self.facts.free_space:
             _clear_fog(state, self.facts.free_space)
         super().act(state, iteration, reserve)
+        if iteration in self.options.turns[:1]:
+            self._make_members(state, reserve)
+
+    def budget(self) -> int:
+        return super().budget() * (self.options.ensemble if self.options.turns else 1)
+
+    def _member_count(self) -> int:
+        """Return the most Gaussians of one member. Under a low limit, members share some."""
+        total = self.expected_count()
+        if not self.options.turns:
+            return total
+        return max(min(total, super().budget()), total // self.options.ensemble, 1)
+
+    def _make_members(self, state: GaussianState, reserve: Reserve) -> None:
+        """Give each member a fainter copy of the Gaussians, or of as many as the limit allows."""
+        members, total = self.options.ensemble, self.expected_count()
+        wanted = state.count * (total - self._member_count()) // self._member_count()
+        wanted = min(wanted, (members - 1) * state.count)
+        count = rows.room(state, wanted, total, reserve, self.team) // (members - 1)
+        first = torch.arange(count, device=state.device) * state.count // max(count, 1)
+        logits = state.current_geometry(OPACITY, first)
+        state.shift_geometry(OPACITY, first, (logits.sigmoid() / members).logit(1e-12) - logits)
+        state.geometry[first, MEMBER] = 1
+        for member in range(2, members + 1):
+            state.move_rows(first, copies := rows.append(state, count))
+            state.geometry[copies, MEMBER] = member
 
     def _caution(self) -> float:
         """Return a factor that rises with few views, whose small errors are more likely noise."""
@@ -64,7 +92,8 @@ class LongAxis(Strategy):
 
     def _allowance(self, iteration: int) -> int:
         progress = min((self.rounds.index(iteration) + 1) / len(self.rounds) / FULL_AT, 1)
-        final = self.expected_count()
+        has_members = iteration > self.options.ensemble_from_iter
+        final = self.expected_count() if has_members else self._member_count()
         first = min(self.facts.starting_points, final)
         return int(first + (final - first) * progress**self.options.growth_power)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, ROTATION
+from diff_gaussian_rasterization.fused.raw import MEMBER, OPACITY, POSITION, ROTATION
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.morton import morton_order
 from splatwright.training.distributed.team import ALONE, Team, shares
@@ -18,6 +18,11 @@ Reserve = Callable[[int], int]
 
 def opacities(state: GaussianState, rows: Tensor | None = None) -> Tensor:
     return state.current_geometry(OPACITY, rows)[:, 0].sigmoid_()
+
+
+def members(state: GaussianState) -> Tensor:
+    """Return the member of an ensemble to which each row belongs, or 0 for all."""
+    return state.geometry[: state.count, MEMBER][:, 0]
 
 
 def to_world(state: GaussianState, rows: Tensor, offsets: Tensor) -> Tensor:
@@ -94,6 +99,12 @@ def add(
 
 
 def sort_spatially(state: GaussianState) -> None:
-    """Sort the rows in Morton order, so that neighbours in memory are in view together."""
+    """Sort the rows in Morton order, so that neighbours in memory are in view together.
+
+    The members of an ensemble stay apart, since a step reads only one.
+    """
     if state.count:
-        state.reorder(morton_order(state.current_geometry(POSITION)))
+        order = morton_order(state.current_geometry(POSITION))
+        if members(state).any():
+            order = order[members(state)[order].argsort(stable=True)]
+        state.reorder(order)

@@ -21,7 +21,6 @@ from splatwright.training.distributed.team import Team
 LEAST_OPACITY = 0.005
 ROUNDS_BETWEEN_SORTS = 10
 RESET_RECOVERY = 100  # iterations for which an opacity reset dims the model
-DROPOUT_UNTIL = 0.9  # share of the run; the rest fits the whole model, as viewers draw it
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,9 @@ class Strategy(ABC):
         ]
         end = options.iterations + 1 if facts.free_space or facts.sky else reach.stop
         rounds = range(self.rounds.start, end, interval)
-        self._dropout_end = int(DROPOUT_UNTIL * options.iterations)
-        dropout_ends = [self._dropout_end] if options.dropout else []
-        self._events = sorted({*rounds, *resets, *self._coarse_ends, *dropout_ends})
+        dropout_ends = [options.dropout_end] if options.dropout else []
+        turns = [options.turns.start, options.turns.stop] if options.turns else []
+        self._events = sorted({*rounds, *resets, *self._coarse_ends, *dropout_ends, *turns})
 
     @abstractmethod
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
@@ -109,7 +108,8 @@ class Strategy(ABC):
             opacity_penalty=self.options.opacity_reg,
             scale_penalty=self.options.scale_reg / unit,
             position_noise=self.options.noise_lr / unit**2,
-            dropout=self.options.dropout if iteration < self._dropout_end else 0.0,
+            dropout=self.options.dropout if iteration < self.options.dropout_end else 0.0,
+            members=self.options.ensemble if iteration in self.options.turns else 1,
             # Any earlier, it would draw Gaussians to what only one photo shows.
             huber_weight=0.0 if gathering else self.options.lambda_huber,
         )

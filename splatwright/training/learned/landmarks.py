@@ -84,7 +84,7 @@ def _spots(luma: Tensor) -> Tensor:
 
 
 def _pairs(camera: PinholeView, points: Tensor, spots: Tensor) -> Tensor:
-    """Return [P, 2, 9]: how a paired point moves with a correction, its way to the spot, a weight."""
+    """Return [P, 2, 9]: a paired point's move with a correction, way to its spot, and weight."""
     size, focal, middle = spots.new_tensor(
         [[camera.width, camera.height], [camera.fx, camera.fy], [camera.cx, camera.cy]]
     )

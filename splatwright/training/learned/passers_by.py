@@ -5,6 +5,7 @@ solid patch of large error, where missing detail, foliage and reflections are sp
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +91,11 @@ class PassersBy(Extra):
         cores, doubtful = (
             cells.bool().cpu().numpy() for cells in _errors_by_size(self.step.values, _SURE)
         )
-        return find_hull(self._views, cores, doubtful, usual_distance(self._views, self._points))
+        return find_hull(self._views, cores, doubtful, self._distance)
+
+    @cached_property
+    def _distance(self) -> float:
+        return usual_distance(self._views, self._points)
 
     def before_span(self, done: int, last: int) -> int:
         if not self.step:

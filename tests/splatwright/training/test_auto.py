@@ -4,7 +4,10 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
+from diff_gaussian_rasterization.fused.raw import MEMBER
+from splatwright.training.checkpoint import read_checkpoint
 from splatwright.training.run import train
 from tests.support.backends import device_for
 from tests.support.scenes import make_scene
@@ -35,14 +38,26 @@ def test_a_checkpoint_goes_on_under_the_preset_that_wrote_it(scene, tmp_path, ca
     assert "--resume selects --preset original" in printed and "Recipe: original," in printed
 
 
-def test_auto_resumes_exactly(tmp_path, capsys):
+@pytest.mark.parametrize("more", [{}, {"ensemble": 3, "budget_factor": 2}], ids=["one", "ensemble"])
+def test_auto_resumes_exactly(tmp_path, capsys, more):
     device_for("cpu")  # the reference would take minutes
     scene = make_scene(views=24).write(tmp_path / "scene")
     flags = {"preset": "auto", "iterations": 200, "cap_max": 800, "checkpoint_iterations": [110]}
+    flags |= more
     quick_train(scene, tmp_path / "a", **flags)
-    assert "Fog: the path is kept clear" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Fog: the path is kept clear" in printed
+    assert ("3 copies of the model take turns from iteration 20 to 180" in printed) == bool(more)
+    geometry = read_checkpoint(tmp_path / "a/chkpnt110.pth").exact["arrays"]["geometry"]
+    assert geometry[:, MEMBER].max() == 3 * bool(more)
     quick_train(scene, tmp_path / "b", start_checkpoint=tmp_path / "a/chkpnt110.pth", **flags)
     assert ply_bytes(tmp_path / "a") == ply_bytes(tmp_path / "b")
+
+
+def test_only_long_axis_trains_an_ensemble(scene, capsys):
+    assert "Ensemble: 3 copies" in plan(scene, capsys, preset="quality")
+    for densify in ("original", "mcmc"):
+        assert "Ensemble" not in plan(scene, capsys, preset="quality", densify=densify)
 
 
 def test_many_views_get_more_iterations(scene, capsys, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from diff_gaussian_rasterization.fused.raw import MEMBER
 from diff_gaussian_rasterization.fused.state import GaussianState
 from diff_gaussian_rasterization.fused.step import Statistics
 from diff_gaussian_rasterization.native import sharded
@@ -28,6 +29,7 @@ class Shards(Run):
         for rank, rows in enumerate(torch.arange(sum(sizes)).split(sizes)):
             raw = self.start.map(lambda values, rows=rows: values[rows])
             state = GaussianState.from_raw(raw, self.state.schedule, stages.device)
+            state.geometry[:, MEMBER] = self.state.geometry[rows, MEMBER]
             setup = replace(self.setup, extras=deepcopy(self.setup.extras))
             self.ranks.append(ShardedStepper(stages, state, setup, rank, len(sizes), None))
 
@@ -53,6 +55,7 @@ def assert_same_training(ours, whole):
 
 CASES = {
     "dropout": ([150], {}, {"dropout": 0.3}),
+    "members": ([80, 70], {"batch_size": 2}, {"members": 3}),
     "two": ([80, 70], {"batch_size": 2}, FEW),
     "an empty shard": ([90, 0, 60], {"batch_size": 3, "antialiasing": True}, {}),
     "more ranks than views": ([1, 300, 20, 29], {"batch_size": 4, "stored_degree": 1}, FEW),

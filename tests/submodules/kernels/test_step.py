@@ -9,6 +9,7 @@ import torch
 from diff_gaussian_rasterization.cells import CellStep
 from diff_gaussian_rasterization.exposure import ExposureStep
 from diff_gaussian_rasterization.fused.adam import AdamSchedule, AdamSettings
+from diff_gaussian_rasterization.fused.raw import MEMBER
 from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import (
     Statistics,
@@ -45,6 +46,8 @@ class Run:
         rates = RATES * np.linspace(1, 0.5, 64)[:, None]
         self.start = random_gaussians(count, stored_degree, size=setup.pop("size", 0.12))
         self.state = GaussianState.from_raw(self.start, AdamSchedule(rates, adam), device)
+        # Runs of rows, as a sorted model has them, and a few that belong to all.
+        self.state.geometry[:, MEMBER] = (torch.arange(count)[:, None] // 19 % 4).to(device)
         self.exposure = None
         if setup.pop("exposure", False):
             self.exposure = ExposureStep(len(views), np.full(len(rates), 0.01), device)
@@ -136,6 +139,8 @@ CASES = {
     "penalties": ({}, {"opacity_penalty": 0.01, "scale_penalty": 0.01}),
     "huber": ({"planes": ["has_mask"], "exposure": True}, {"huber_weight": 6.0}),
     "dropout": ({"batch_size": 2, "seed": 5}, {"dropout": 0.3}),
+    "members": ({}, {"members": 3}),
+    "members and dropout": ({"batch_size": 2}, {"members": 3, "dropout": 0.3}),
     "several loss blocks": ({"views": [orbit_view(0.5, 119, 53)]}, {}),
 }
 
@@ -156,6 +161,17 @@ def test_steps_match_the_reference(stages, case):
         assert_close([ours.exposure.values], [expected.exposure.values], 1e-4)
     if ours.cells:
         assert_close(ours.cells.values, expected.cells.values, 2e-3)
+
+
+def test_a_step_trains_one_member_and_the_rows_of_all(stages):
+    run = Run(stages)
+    members = run.state.geometry[:, MEMBER].flatten().cpu().clone()
+    run.train(1, members=3)
+    for touched in run.state.statistics[:, Statistic.VIEWS], run.gradients().xyz.norm(dim=1):
+        assert members[touched.cpu() > 0].unique().tolist() == [0, 2]
+    run.train(2, members=3)
+    assert members[run.gradients().xyz.cpu().any(1)].unique().tolist() == [0, 1, 2, 3]
+    assert torch.equal(run.state.geometry[:, MEMBER].flatten().cpu(), members)
 
 
 def test_unseen_gaussians_move_as_under_dense_adam_without_being_written(stages):

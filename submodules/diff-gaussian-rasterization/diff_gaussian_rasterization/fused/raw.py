@@ -7,10 +7,11 @@ from typing import Callable, NamedTuple
 import torch
 from torch import Tensor
 
-# Columns of a geometry row. Column 7 is padding, so that a row is three 16-byte loads.
+# Columns of a geometry row, which is three 16-byte loads.
 POSITION = slice(0, 3)
 OPACITY = slice(3, 4)
 SCALE = slice(4, 7)
+MEMBER = slice(7, 8)  # of an ensemble, from 1 on; 0 belongs to all. It is never trained or saved
 ROTATION = slice(8, 12)
 GEOMETRY_WIDTH = 12
 

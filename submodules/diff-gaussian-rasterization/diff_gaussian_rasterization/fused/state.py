@@ -18,7 +18,16 @@ from .adam import (
     unpack_direction,
     unpack_root,
 )
-from .raw import GEOMETRY_WIDTH, RawGaussians, from_rows, pack_sh, sh_width, to_rows, unpack_sh
+from .raw import (
+    GEOMETRY_WIDTH,
+    MEMBER,
+    RawGaussians,
+    from_rows,
+    pack_sh,
+    sh_width,
+    to_rows,
+    unpack_sh,
+)
 
 # Whole-model operations go by pieces of this many rows, which bounds their temporaries.
 PIECE_ROWS = 1 << 16
@@ -114,6 +123,7 @@ class GaussianState:
         epsilon = self.schedule.settings.epsilon
         for rows in self._pieces():
             *parts, sh = to_rows(raw, rows, self.device)
+            parts[_GEOMETRY][:, MEMBER] = self.geometry[rows, MEMBER]
             self.sh[rows] = pack_sh(sh, generator)
             if moments is None:
                 self.geometry_moments[rows] = self.color_moments[rows] = self.sh_roots[rows] = 0

@@ -129,6 +129,7 @@ class StepSettings:
     scale_penalty: float = 0.0  # times the mean scale, added to the loss
     position_noise: float = 0.0  # MCMC's noise, as a multiple of the position's learning rate
     dropout: float = 0.0  # share of the Gaussians that each step leaves out at random
+    members: int = 1  # step t draws only `MEMBER` 1 + t % members, that many times as opaque, and 0
     huber_weight: float = 0.0  # if set, this times Huber's loss trains in place of L1
 
 

@@ -245,6 +245,8 @@ class NativeStepper:
         steps["coast"] = schedule.coast[numbers]
         steps["noise"] = plan.settings.position_noise * schedule.rates[numbers, Group.POSITION]
         steps["dropout"] = plan.settings.dropout
+        if (members := plan.settings.members) > 1:
+            steps["members"], steps["member"] = members, 1 + numbers % members
 
         resolution = self._resolutions[plan.settings.shrink]
         shots = resolution.shots.take(plan.views)  # indexing would copy field by field

@@ -11,7 +11,7 @@ from torch.nn.functional import huber_loss
 
 from ..fused.adam import Group, textbook_adam
 from ..fused.own_loss import LossImages, checked_loss, known_depths
-from ..fused.raw import RawGaussians
+from ..fused.raw import MEMBER, RawGaussians
 from ..fused.state import GaussianState, Statistic
 from ..fused.step import Compared, Statistics, StepLosses, StepPlan, StepSettings, StepSetup
 from ..geometry import covariance_matrices
@@ -116,9 +116,14 @@ class ReferenceStepper:
         centres = torch.zeros_like(raw.xyz, requires_grad=True)
         tally = Tally(raw.xyz) if wanted == Statistics.ALL else None
         inputs = activate(raw, centres)
-        if share := plan.settings.dropout:
-            opacities = _with_dropout(inputs.opacities, share, setup.seed, self.state.step + 1)
-            inputs = inputs._replace(opacities=opacities)
+        step, members = self.state.step + 1, plan.settings.members
+        own = self.state.geometry[: self.state.count, MEMBER] * (members > 1)
+        is_in_turn = (own == 0) | (own == 1 + step % members)
+        if plan.settings.dropout or members > 1:
+            is_kept = _kept_rows(len(own), plan.settings.dropout, setup.seed, step).to(own.device)
+            share = (1 - plan.settings.dropout) / (1 + (members - 1) * own.sign())
+            raised = inputs.opacities / inputs.opacities.detach().maximum(share)
+            inputs = inputs._replace(opacities=raised * (is_kept & is_in_turn))
         drawn = rasterize(inputs, settings, tally)
 
         record = plan.targets[int(plan.target_offsets[index, slot]) :]
@@ -156,7 +161,8 @@ class ReferenceStepper:
             total = absolute = trained
         trained.backward()
 
-        visible, sums = drawn.radii > 0, self.state.statistics[: self.state.count]
+        visible = (drawn.radii > 0) & is_in_turn[:, 0]
+        sums = self.state.statistics[: self.state.count]
         if wanted != Statistics.NONE:
             sums[:, Statistic.GRADIENT] += _gradient(centres).norm(dim=1)
             sums[:, Statistic.VIEWS] += visible
@@ -197,8 +203,8 @@ def _add_penalties(gradients: RawGaussians, raw: RawGaussians, settings: StepSet
         gradients.scaling.add_(raw.scaling.exp(), alpha=settings.scale_penalty / (3 * count))
 
 
-def _with_dropout(opacities: Tensor, share: float, seed: int, step: int) -> Tensor:
-    """Hide the rows that the kernels' random.h draws, and raise the others' opacity to make up."""
+def _kept_rows(count: int, dropout: float, seed: int, step: int) -> Tensor:
+    """Mark [count, 1] the rows that a step keeps, as the kernels' random.h draws them."""
 
     def scramble(x: np.ndarray) -> np.ndarray:
         x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
@@ -206,9 +212,8 @@ def _with_dropout(opacities: Tensor, share: float, seed: int, step: int) -> Tens
         return x ^ x >> 15
 
     first = scramble(np.array([(seed + 0x9E3779B9 * step) % 2**32], np.uint32))
-    draws = scramble(scramble(first + np.arange(len(opacities), dtype=np.uint32))) >> 8
-    is_kept = torch.from_numpy(draws >= share * 2**24).to(opacities.device)[:, None]
-    return opacities * is_kept / opacities.detach().clamp(min=1 - share)
+    draws = scramble(scramble(first + np.arange(count, dtype=np.uint32))) >> 8
+    return torch.from_numpy(draws >= dropout * 2**24)[:, None]
 
 
 def _add_noise(raw: RawGaussians, strength: float, generator: torch.Generator) -> None:

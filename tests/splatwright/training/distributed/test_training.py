@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from diff_gaussian_rasterization.fused.raw import MEMBER
 from scene.formats.ply import read_gaussians, write_gaussians
 from scene.storage.model_folder import ply_path
 from splatwright.training.checkpoint import read_checkpoint
@@ -53,6 +54,8 @@ def two(scene, tmp_path_factory):
     runs = {store: STILL | {"data_device": store} for store in ("cpu", "disk")}
     runs |= {name: GROWING | {"densify": name, "cap_max": CAP} for name in STRATEGIES}
     runs["four"] = STILL | {"batch_size": 4, "profile": True, "viewer": True}
+    runs["ensemble"] = GROWING | {"densify": "long_axis", "ensemble": 3, "ensemble_from_iter": 6}
+    runs["ensemble"] |= {"cap_max": 3 * CAP, "budget_factor": 1}
     runs["fast"] = {"preset": "fast", "iterations": 30}
     return folder, succeed(2, folder, run_all, scene, folder, runs)
 
@@ -95,7 +98,7 @@ def test_stores_give_the_same_model_from_one_cache(two):
 
 def test_only_the_first_rank_prints_and_logs(two):
     folder, (first, second) = two
-    assert first.count("Training complete.") == 7
+    assert first.count("Training complete.") == 8
     assert not any(word in second for word in ("Training", "ITER", "Warning"))
     assert len(list((folder / "cpu").glob("events.out.*"))) == 1
     assert "one process would be quicker, as 2 ranks share the same cores" in first
@@ -116,6 +119,12 @@ def test_the_cap_counts_all_shards_and_they_stay_even(two, strategy):
 def test_an_empty_shard_fills_although_ranks_outnumber_views(three, strategy):
     shards = read_checkpoint(three / strategy / "chkpnt24.pth").shards
     assert sorted(shards) == [2, 2, 3]
+
+
+def test_each_shard_holds_a_part_of_each_member_of_an_ensemble(two):
+    checkpoint = read_checkpoint(two[0] / "ensemble" / "chkpnt24.pth")
+    for members in checkpoint.exact["arrays"]["geometry"][:, MEMBER].split(checkpoint.shards):
+        assert members.unique().tolist() == [1, 2, 3]
 
 
 def test_as_many_ranks_resume_bit_for_bit(scene, two, tmp_path):
