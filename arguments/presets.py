@@ -55,6 +55,7 @@ _BRISK = {
 _THOROUGH = {
     **_BRISK,
     "densify_from_iter": 300,
+    "budget_factor": 100.0,
     "scale_fade": 0.0001,
     "lambda_huber": 75.0,
     "dropout": 0.1,
@@ -68,8 +69,8 @@ PRESETS = {
         {
             **_THOROUGH,
             "densify_until_iter": 24_000,
-            "densification_interval": 200,
-            "budget_factor": 100.0,
+            "densification_interval": 300,
+            "growth_power": 1.4,
             "coarse_until_iter": 16_000,
         },
     ),
@@ -98,7 +99,6 @@ PRESETS = {
             "iterations": 60_000,
             "densify_until_iter": 48_000,
             "densification_interval": 400,
-            "budget_factor": 100.0,
             "ensemble": 3,
             "ensemble_from_iter": 6_000,
             "position_lr_max_steps": 60_000,
