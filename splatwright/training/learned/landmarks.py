@@ -1,7 +1,7 @@
 """Placing cameras by the scene's points, which a solver triangulated from spots in the photos.
 
 The photos alone leave model and cameras free to bend together by about a pixel. The points hold
-the input's frame to a fifth of that. Most come without tracks, so each is paired with every spot
+the input's frame to a quarter of that. Most come without tracks, so each is paired with every spot
 near its projection: false pairs scatter evenly, and true ones agree on one correction. A spot
 among many points counts for less, or the subject's dense points would outvote all the others.
 """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from diff_gaussian_rasterization.poses import corrected_poses
+from diff_gaussian_rasterization.poses import TURN, corrected_poses
 from scene.readers import read_dataset
 from scene.readers.cameras_json import read_views
 from splatwright.training.learned import fitted, landmarks, poses
@@ -66,3 +66,15 @@ def test_points_that_miss_the_spots_place_nothing(tmp_path):
     assert placed(points + rng.normal(0, 0.03, points.shape)) == [False, False]
     assert placed(rng.uniform(-1, 1, (50_000, 3))) == [False, False]
     assert placed(points[:0]) == placed(points[:1]) == [False, False]
+
+
+def test_a_dense_subject_does_not_outvote_the_points_around_it(tmp_path):
+    points = dots(tmp_path, pixels_off=0)
+    view, rng = read_dataset(tmp_path, "images").views[0], np.random.default_rng(1)
+    # Each of a third of the dots gets a swarm of points, mostly to its right.
+    local = (points[:80, None] - view.position) @ view.rotation
+    pixels = np.insert(rng.uniform([-2, -3], [4, 3], (80, 100, 2)), 2, 0, axis=2)
+    swarms = (local + pixels * local[..., 2:] / FOCAL) @ view.rotation.T + view.position
+    cloud = np.float32([*points, *swarms.reshape(-1, 3)])
+    (correction,), (is_placed,) = landmarks.place([view], cloud, torch.device("cpu"))
+    assert is_placed and FOCAL * np.abs(correction[TURN]).max() < 0.3
