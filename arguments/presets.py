@@ -5,7 +5,7 @@ iterations are stretched alike, except under `original`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 DEFAULT_PRESET, PUBLISHED_PRESET = "auto", "original"
@@ -27,6 +27,7 @@ class Preset:
     promise: str
     values: Mapping[str, Any]  # by option name
     few_views_sh_share: float = 0.02  # --higher_sh_lr_share, beside FEW_VIEWS_DROPOUT
+    few_views: Mapping[str, Any] = field(default_factory=dict)  # in place of some `values`
 
     @property
     def iterations(self) -> int:
@@ -73,6 +74,8 @@ PRESETS = {
             "growth_power": 1.4,
             "coarse_until_iter": 16_000,
         },
+        # Their threshold bounds the growth, not the budget, so they need early and frequent rounds.
+        few_views={"densification_interval": 130, "growth_power": 0.7},
     ),
     "fast": Preset(
         "nearly that, in the least time",

@@ -106,16 +106,15 @@ class TrainOptions:
             given = {"dropout": 0.0} | given
         if not overfits or length < ENSEMBLE_ITERATIONS:
             given = {"ensemble": 1} | given
-        if self.optimization.densify == "long_axis" and views < FEW_VIEWS:
+        if are_few := self.optimization.densify == "long_axis" and views < FEW_VIEWS:
             if overfits:
                 slower = PRESETS[run.preset].few_views_sh_share
                 given = {"dropout": FEW_VIEWS_DROPOUT, "higher_sh_lr_share": slower} | given
                 share = f"{given['dropout']:.0%} of the Gaussians"
                 lines.append(f"Few views: each step leaves out {share} (--dropout)")
             given = FEW_VIEWS_VALUES | given
-        return replace(
-            self, optimization=build(OptimizationOptions, _recipe(given)), run=run
-        ), lines
+        recipe = build(OptimizationOptions, _recipe(given, are_few))
+        return replace(self, optimization=recipe, run=run), lines
 
     def _with_length(
         self, views: int, cpu_pixels: float | None
@@ -248,7 +247,7 @@ def _published_recipes_flag(given: Mapping[str, Any]) -> str | None:
     return next((name for name in given if OPTIONS[name].strategies == ("original",)), None)
 
 
-def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
+def _recipe(given: Mapping[str, Any], for_few_views: bool = False) -> dict[str, Any]:
     """Return every option's value for a new run, with the schedules stretched to its length."""
     name = given.get("preset", DEFAULT_PRESET)
     values = {key: member.default for key, member in OPTIONS.items()}
@@ -263,7 +262,7 @@ def _recipe(given: Mapping[str, Any]) -> dict[str, Any]:
         preset = PRESETS[name].values
         length = PRESETS[name].iterations
         stretch([member for member in counting if member.is_list], length / values["iterations"])
-        values |= preset
+        values |= {**preset, **(PRESETS[name].few_views if for_few_views else {})}
         # The default's saves stay where the original's scripts look for them.
         moving = [member for member in counting if not (member.is_list and name == DEFAULT_PRESET)]
         stretch(moving, given.get("iterations", length) / length)

@@ -282,6 +282,15 @@ def test_few_views_split_less_readily():
         assert (run.run.save_iterations, run.optimization.iterations) == ((14_000, 60_000), 60_000)
 
 
+def test_auto_densifies_few_views_more_often_in_a_run_of_any_length():
+    def interval(views, **flags):
+        return adapted(views, **flags).optimization.densification_interval
+
+    assert [interval(79), interval(80)] == [130, 300]
+    assert interval(79, iterations=15_000) == interval(79, steps_scaler=0.5) == 65
+    assert interval(79, densification_interval=500) == 500
+
+
 def test_quality_trains_an_ensemble_only_in_a_long_run_unless_it_is_typed():
     def turns(views=200, **flags):
         return adapted(views, **{"preset": "quality"} | flags).optimization.turns
