@@ -27,7 +27,7 @@ class Preset:
     promise: str
     values: Mapping[str, Any]  # by option name
     few_views_sh_share: float = 0.02  # --higher_sh_lr_share, beside FEW_VIEWS_DROPOUT
-    few_views: Mapping[str, Any] = field(default_factory=dict)  # in place of some `values`
+    few_views: Mapping[str, Any] = field(default_factory=dict)  # beside FEW_VIEWS_VALUES
 
     @property
     def iterations(self) -> int:

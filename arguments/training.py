@@ -106,13 +106,12 @@ class TrainOptions:
             given = {"dropout": 0.0} | given
         if not overfits or length < ENSEMBLE_ITERATIONS:
             given = {"ensemble": 1} | given
-        if are_few := self.optimization.densify == "long_axis" and views < FEW_VIEWS:
-            if overfits:
-                slower = PRESETS[run.preset].few_views_sh_share
-                given = {"dropout": FEW_VIEWS_DROPOUT, "higher_sh_lr_share": slower} | given
-                share = f"{given['dropout']:.0%} of the Gaussians"
-                lines.append(f"Few views: each step leaves out {share} (--dropout)")
-            given = FEW_VIEWS_VALUES | given
+        are_few = self.optimization.densify == "long_axis" and views < FEW_VIEWS
+        if are_few and overfits:
+            slower = PRESETS[run.preset].few_views_sh_share
+            given = {"dropout": FEW_VIEWS_DROPOUT, "higher_sh_lr_share": slower} | given
+            share = f"{given['dropout']:.0%} of the Gaussians"
+            lines.append(f"Few views: each step leaves out {share} (--dropout)")
         recipe = build(OptimizationOptions, _recipe(given, are_few))
         return replace(self, optimization=recipe, run=run), lines
 
@@ -262,7 +261,9 @@ def _recipe(given: Mapping[str, Any], for_few_views: bool = False) -> dict[str, 
         preset = PRESETS[name].values
         length = PRESETS[name].iterations
         stretch([member for member in counting if member.is_list], length / values["iterations"])
-        values |= {**preset, **(PRESETS[name].few_views if for_few_views else {})}
+        values |= preset
+        if for_few_views:
+            values |= {**FEW_VIEWS_VALUES, **PRESETS[name].few_views}
         # The default's saves stay where the original's scripts look for them.
         moving = [member for member in counting if not (member.is_list and name == DEFAULT_PRESET)]
         stretch(moving, given.get("iterations", length) / length)
