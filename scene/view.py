@@ -108,6 +108,7 @@ class View:
     near: float = DEFAULT_NEAR
     has_alpha: bool = False
     orientation: int = 1  # EXIF's, where the lens belongs to the turned photo
+    stops: float | None = None  # the light that EXIF's settings let in, in log2
     face: Face | None = None  # `rotation` is then the face's
     hidden_half: Half | None = None  # which --train_test_exp keeps from the loss
     zoom: float | None = None  # if training refined the camera: its factor on the focal length

@@ -34,6 +34,7 @@ class Header(NamedTuple):
     size: tuple[int, int]
     has_alpha: bool
     bits: int  # a channel
+    stops: float | None  # log2(exposure time * ISO / f-number^2), if EXIF gives at least the time
 
 
 @contextmanager
@@ -86,14 +87,14 @@ def read_header(path: Path) -> Header:
     """Read an image's header, and refuse a JPEG or PNG that was cut short."""
     with open_image(path) as image:
         size = image.size[::-1] if _applied_orientation(image) > 4 else image.size
-        header = Header(size, image.has_transparency_data, 16 if _is_deep(image) else 8)
+        has_alpha, bits = image.has_transparency_data, 16 if _is_deep(image) else 8
         if (mark := _END_MARKS.get(image.format or "")) and image.fp:
             pixels_start = image.fp.tell()  # a thumbnail before it has an end mark of its own
             with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 whole = data.rfind(mark, pixels_start) >= 0
             if not whole:
                 image.load()
-        return header
+        return Header(size, has_alpha, bits, _stops(image))
 
 
 def read_orientation(path: Path) -> int:
@@ -102,20 +103,19 @@ def read_orientation(path: Path) -> int:
         return _orientation(image)
 
 
-def read_exposure_stops(path: Path) -> float | None:
-    """log2(exposure time * ISO / f-number^2), if EXIF gives at least the time."""
+def _stops(image: Image.Image) -> float | None:
+    # To look for EXIF behind a PNG's pixels, Pillow would decode them.
+    if image.format in ("PNG", "JPEG") and "exif" not in image.info:
+        return None
     tags = ExifTags.Base
-    with open_image(path) as image, without_warnings():
-        # To look for EXIF behind a PNG's pixels, Pillow would decode them.
-        if image.format == "PNG" and "exif" not in image.info:
-            return None
-        try:
+    try:
+        with without_warnings():
             exif = image.getexif().get_ifd(ExifTags.IFD.Exif)
-            iso = np.ravel(exif.get(tags.ISOSpeedRatings) or 100)[0]
-            aperture = float(exif.get(tags.FNumber) or 1)
-            stops = math.log2(float(exif[tags.ExposureTime]) * float(iso) / aperture**2)
-        except Exception:  # noqa: BLE001 - absent or damaged tags raise many types, and are no fault
-            return None
+        iso = np.ravel(exif.get(tags.ISOSpeedRatings) or 100)[0]
+        aperture = float(exif.get(tags.FNumber) or 1)
+        stops = math.log2(float(exif[tags.ExposureTime]) * float(iso) / aperture**2)
+    except Exception:  # noqa: BLE001 - absent or damaged tags raise many types, and are no fault
+        return None
     return stops if math.isfinite(stops) else None
 
 

@@ -1,7 +1,6 @@
 """What a few small copies of the photos show: their colours, and corners matched between them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from scene.errors import UserError
 from scene.geometry import evenly_chosen
 from scene.images.faces import faces_of
 from scene.images.lenses import PANORAMA
-from scene.images.photos import decode_planes
+from scene.images.photos import decode_planes, decoding_threads
 from scene.storage.system import in_threads
 from scene.view import Lens, View
 
@@ -58,26 +57,38 @@ class Evidence:
     def gather(self, places: int, seconds: float) -> None:
         """Look at pairs in that many places of the capture, within predicted `seconds` in all.
 
-        A pair's photos are decoded side by side, so the first pair may take over twice as much.
+        Photos are decoded side by side, so the first pair may take over twice as much.
         """
         # What is found here may change the model, so held-out photos are not looked at.
         usable = [index for index, view in enumerate(self._views) if not view.held_out]
+        pairs, new = [], list[int]()
         for first, second in _likely_pairs([self._views[index] for index in usable], places):
             pair = usable[first], usable[second]
-            new = [index for index in pair if index not in self.thumbnails]
-            cost = sum(_seconds_to_decode(self._views[index]) for index in new)
+            unseen = [index for index in pair if index not in self.thumbnails and index not in new]
+            cost = sum(_seconds_to_decode(self._views[index]) for index in unseen)
             if pair in self._tried or self._seconds + cost > seconds * (1 if self._tried else 2.5):
                 continue
             self._tried.add(pair)
             self._seconds += cost
-            with suppress(UserError):  # decoding for training reports a damaged photo
-                decoded = in_threads(thumbnail_of, [self._views[index] for index in new], 2)
-                for index, thumbnail in zip(new, decoded, strict=True):
-                    self.thumbnails[index], self._corners[index] = thumbnail, _corners(thumbnail)
+            pairs.append(pair)
+            new += unseen
+        threads = decoding_threads([self._views[index] for index in new])
+        for index, seen in zip(new, in_threads(self._look, new, threads), strict=True):
+            if seen:
+                self.thumbnails[index], self._corners[index] = seen
+        for pair in pairs:
+            if set(pair) <= self._corners.keys():
                 matched = _matches(*map(self._corners.__getitem__, pair))
                 if len(matched[0]) >= _FEWEST_MATCHES:
                     rays = (self.thumbnails[i].rays(at) for i, at in zip(pair, matched))
                     self.pairs.append(Pair(*pair, *rays))
+
+    def _look(self, index: int) -> tuple[Thumbnail, tuple[np.ndarray, np.ndarray]] | None:
+        try:
+            thumbnail = thumbnail_of(self._views[index])
+        except UserError:  # decoding for training reports a damaged photo
+            return None
+        return thumbnail, _corners(thumbnail)
 
 
 def thumbnail_of(view: View) -> Thumbnail:

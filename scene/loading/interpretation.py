@@ -226,9 +226,9 @@ def _size_of(view: View) -> str:
 
 
 def _with_header(view: View) -> View:
-    """The view with its photo's size, alpha and orientation. The stored pixels come first."""
+    """The view with its photo's header. The stored pixels come before EXIF's orientation."""
     assert view.photo
-    (size, has_alpha, _), lens, orientation = read_header(view.photo), view.lens, 1
+    (size, has_alpha, _, stops), lens, orientation = read_header(view.photo), view.lens, 1
     if not same_aspect(size, lens.size):
         sideways = same_aspect(size[::-1], lens.size)
         if not sideways or (orientation := read_orientation(view.photo)) <= 4:
@@ -239,4 +239,4 @@ def _with_header(view: View) -> View:
                 + ("." if sideways else ", or is the original of an undistorted one.")
             )
         size = size[::-1]
-    return replace(view, photo_size=size, has_alpha=has_alpha, orientation=orientation)
+    return replace(view, photo_size=size, has_alpha=has_alpha, orientation=orientation, stops=stops)

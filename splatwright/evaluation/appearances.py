@@ -5,12 +5,13 @@ A held-out photo gives only its name, its pose and its EXIF, and never a pixel.
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diff_gaussian_rasterization.appearance import (
@@ -23,10 +24,9 @@ from diff_gaussian_rasterization.appearance import (
     WHITE_BALANCE,
     apply_appearance,
 )
-from diff_gaussian_rasterization.fused.frames import Frame
+from diff_gaussian_rasterization.fused.frames import Frame, Renderer
 from scene.errors import UserError
 from scene.geometry import evenly_chosen
-from scene.images.decoding import read_exposure_stops
 from scene.readers.cameras_json import read_views
 from scene.storage.files import write_json
 from scene.storage.model_folder import APPEARANCE_FILE
@@ -39,7 +39,9 @@ LOG2_PER_STOP = 0.5  # of sRGB values, under a camera's usual curve
 
 _LARGEST_TERM = 20
 _SAME_LENS = 0.05  # focal lengths that differ by less share their vignetting
-_TRIAL_VIEWS, _NEAREST, _CLUES = 400, 4, 8
+_TRIAL_VIEWS, _NEAREST, _CLUES = 400, 4, 11
+_SPOT = 0.2  # the share of each side that the meter sees, in the middle
+_GAMMA, _DARKEST = 2.2, 1e-3  # it works in linear light
 _STEADY = 0.03  # a change in exposure between neighbours that is no sign of a jump
 _CHANCE = 3.0  # a prediction must explain this many times what its free factors would by luck
 
@@ -51,11 +53,14 @@ class Appearances:
         rows: np.ndarray,
         stops: np.ndarray,
         held_out: Sequence[View] = (),
+        readings: Mapping[str, float] | None = None,
     ) -> None:
         """`rows` [V, TERMS] are the training views' terms, and `stops` their `exif_stops`.
 
         `held_out` gives other views' poses in the same frame, in case an edit has moved them.
+        `readings` are the `meter_readings` of both.
         """
+        self._readings = dict(readings or {})
         self._held_out = {view.name: view for view in held_out}
         order = sorted(range(len(views)), key=lambda row: _place(views[row]))
         self._views, self._rows = [views[row] for row in order], rows[order]
@@ -96,7 +101,7 @@ class Appearances:
         return np.nan_to_num(self._stops - self._usual_stops)
 
     def _clues(self, views: Sequence[View], stops: np.ndarray) -> np.ndarray:
-        """Return [V, 13, 8]: what EXIF and the training views but itself suggest for each view."""
+        """Return [V, 13, 11]: what EXIF and the training views but itself suggest for each view."""
         own = np.array([self._indices.get(view.name, -1) for view in views])[:, None]
         place = np.array([bisect_left(self._places, _place(view)) for view in views])[:, None]
         groups = []
@@ -104,8 +109,9 @@ class Appearances:
             rows = np.hstack([place - 1 - apart, place + (own >= 0) + apart])
             groups.append((rows % len(self._views), (rows >= 0) & (rows < len(self._views))))
         keys = pose_keys(views, self._length)
-        distances = (np.square(self._poses - key).sum(axis=1) for key in keys)
-        near = np.array([np.argsort(each, kind="stable")[: _NEAREST + 1] for each in distances])
+        distances = np.square(self._poses).sum(axis=1) - 2 * np.inner(keys, self._poses)
+        count = min(_NEAREST + 1, len(self._poses))
+        near = np.argpartition(distances, count - 1)[:, :count]
         squares = np.square(self._poses[near] - keys[:, None]).sum(axis=2)
         groups.append((near, (near != own) / (squares + 1e-9)))
         # Exposure may jump. The side on which it is steadier then says more.
@@ -121,18 +127,29 @@ class Appearances:
             steps = stops[:, None] - self._relative_stops[rows]
             clues[:, 0, len(groups) + column] = (shares * steps).sum(axis=1)
         clues[:, 0, len(groups) + 1] = stops
+
+        # Automatic exposure answers what lies in the picture's middle, a little late. The other
+        # terms then follow as they do in the training views.
+        before, after = self._readings_of(self._views)[inner.T]
+        here, exposures = self._readings_of(views), self._rows[:, 0]
+        metered = np.stack([here, here - (before + after) / 2, before - after], axis=1)
+        slopes = exposures @ self._rows[:, OF_PHOTO] / max(exposures @ exposures, 1e-30)
+        clues[..., 2 * len(groups) :] = slopes[:, None] * np.nan_to_num(metered)[:, None]
         return clues
+
+    def _readings_of(self, views: Sequence[View]) -> np.ndarray:
+        return np.array([self._readings.get(view.name, np.nan) for view in views])
 
     @cached_property
     def _trials(self) -> tuple[np.ndarray, np.ndarray]:
-        """Clues [T, 13, 8] and terms [T, 13] of training views, each predicted from the others."""
+        """Clues [T, 13, 11] and terms [T, 13] of training views, each predicted from the others."""
         rows = evenly_chosen(len(self._views), _TRIAL_VIEWS)
         clues = self._clues([self._views[row] for row in rows], self._relative_stops[rows])
         return clues, self._rows[rows, OF_PHOTO]
 
     @cached_property
     def _factors(self) -> np.ndarray:
-        """The weight [13, 8] of each clue, as far as it has proved itself on the training views."""
+        """The weight [13, 11] of each clue, as far as the training views bear it out."""
         clues, terms = self._trials
         factors = np.zeros(clues.shape[1:])
         for group in GROUPS:
@@ -163,20 +180,26 @@ class Appearances:
             name: {"terms": row.tolist()} | ({"stops": stops} if np.isfinite(stops) else {})
             for name, row, stops in zip(self._indices, self._rows, self._stops, strict=True)
         }
-        write_json(folder / APPEARANCE_FILE, {"version": _VERSION, "photos": photos})
+        content = {"version": _VERSION, "photos": photos, "readings": self._readings}
+        write_json(folder / APPEARANCE_FILE, content)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read a model folder's file, with the poses in its cameras.json."""
         path, listed = folder / APPEARANCE_FILE, read_views(folder / "cameras.json")
-        match read_json(path):
+        match content := read_json(path):
             case {"version": version, "photos": dict(photos)} if version == _VERSION:
                 views = {v.name: v for v in listed if isinstance(photos.get(v.name), dict)}
                 entries = [(f"{path}: {name}", photos[name]) for name in views]
                 rows = [json_array(at, "terms", e.get("terms"), (TERMS,)) for at, e in entries]
                 stops = [json_number(at, "stops", e.get("stops", np.nan)) for at, e in entries]
-                if views and len(views) == len(photos) and np.abs(rows).max() < _LARGEST_TERM:
-                    return cls([*views.values()], np.array(rows), np.array(stops), listed)
+                given = content.get("readings", {})
+                if views and len(views) == len(photos) and isinstance(given, dict):
+                    readings = {name: json_number(str(path), name, x) for name, x in given.items()}
+                    if np.abs(np.append(rows, [*readings.values()])).max() < _LARGEST_TERM:
+                        return cls(
+                            [*views.values()], np.array(rows), np.array(stops), listed, readings
+                        )
         raise UserError(f"{path} is damaged, or was written by a later release.")
 
 
@@ -192,7 +215,20 @@ def pose_keys(views: Sequence[View], length: float) -> np.ndarray:
 
 def exif_stops(views: Sequence[View]) -> np.ndarray:
     """Return how much light each photo's settings let in, in stops. NaN where EXIF lacks them."""
-    return np.array([read_exposure_stops(v.photo) if v.photo else None for v in views], float)
+    return np.array([view.stops for view in views], float)
+
+
+def meter_readings(
+    renderer: Renderer, views: Iterable[View], background: Sequence[float]
+) -> dict[str, float]:
+    """Return by name how much brighter than usual, in log2, the model is in each view's middle."""
+    lights = {}
+    for view in views:
+        image = renderer.render(view.pinhole, background).color
+        rows, columns = (slice(edge := int(n * (1 - _SPOT) / 2), n - edge) for n in image.shape[1:])
+        lights[view.name] = (image[:, rows, columns].clamp(0, 1) ** _GAMMA).mean()
+    readings = np.log2(torch.stack([*lights.values()]).nan_to_num().cpu().numpy() + _DARKEST)
+    return dict(zip(lights, ((readings - readings.mean()) / _GAMMA).tolist(), strict=True))
 
 
 def lens_kinds(views: Sequence[View]) -> np.ndarray:

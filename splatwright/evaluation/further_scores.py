@@ -19,6 +19,7 @@ FURTHER_SCORES = ("PSNR_ply", "PSNR_fitted")
 
 _MOST_MOVES, _LEAST_GAIN = 12, 0.02  # in dB
 _DAMPING = 1e-4
+_FITTED_ROWS = 256
 
 
 def further_scores(
@@ -64,16 +65,13 @@ def further_scores(
 def recolored(image: Tensor, truth: Tensor, visible: Tensor | None) -> Tensor:
     """Return the image under the affine colour map that brings it closest to the photo."""
     image = image.clamp(0, 1)
-    given = [*image, torch.ones_like(image[0])]
-    weighted = given if visible is None else [plane * visible for plane in given]
-    # In parts, since all planes at once would be the run's peak of memory on large photos.
-    sums = torch.stack(
-        [
-            torch.cat([(image * w).sum((1, 2)), w.sum()[None], (truth * w).sum((1, 2))])
-            for w in weighted
-        ]
+    # On some of the rows, or the products would be the run's peak of memory on large photos.
+    rows = (..., slice(None, None, image.shape[1] // _FITTED_ROWS + 1), slice(None))
+    planes = torch.cat([image[rows], torch.ones_like(image[:1][rows]), truth[rows]])
+    weighted = planes[:4] if visible is None else planes[:4] * visible[rows]
+    matrix, products = np.hsplit(
+        (weighted[:, None] * planes).sum((2, 3)).cpu().double().numpy(), [4]
     )
-    matrix, products = np.hsplit(sums.cpu().double().numpy(), [4])
     solution = np.linalg.lstsq(matrix, products, rcond=1e-6)[0]
     *columns, result = image.new_tensor(solution[..., None, None])
     for column, plane in zip(columns, image, strict=True):

@@ -209,6 +209,9 @@ class Loop:
     def _report_and_save(self, after: int) -> None:
         tests = self._due(self._tests, after)
         is_last = self.trainer.iteration == self.trainer.schedule.iterations
+        if tests or self._due(self._saves, after):
+            with self._pause("evaluating"):
+                self.trainer.within_budget(self.trainer.show_extras_the_model)
         # Files are written while the views are scored. Leaving the pool waits for them, so a
         # test photo that is unreadable does not cost the model.
         with ThreadPoolExecutor(1) as pool:

@@ -30,6 +30,7 @@ SAMPLED_TRAINING_VIEWS = (5, 10, 15, 20, 25)  # places in the first epoch
 # In dB. A trained model, or a very short run, dips while Adam and density control settle.
 _ALLOWED_LOSS, _ALLOWED_DIP = 0.5, 3.0
 _VERY_SHORT = 25  # iterations
+_FEW_PIXELS = 600_000
 
 
 class Reporter:
@@ -215,8 +216,8 @@ def _compare(
 
 
 def _final_scores(image: Tensor, truth: Tensor, visible: Tensor | None) -> list[Tensor]:
-    # Channel by channel, since SSIM's temporaries would otherwise be the run's peak of memory.
-    channels = [
-        ssim(*pair, visible=visible) for pair in zip(image.split(1), truth.split(1), strict=True)
-    ]
-    return [psnr(image[None], truth[None], visible).mean(), torch.stack(channels).mean()]
+    # Channel by channel, if SSIM's temporaries would otherwise be the run's peak of memory.
+    count = 1 if image[0].numel() > _FEW_PIXELS else 3
+    pairs = zip(image.split(count), truth.split(count), strict=True)
+    similarity = torch.stack([ssim(*pair, visible=visible) for pair in pairs]).mean()
+    return [psnr(image[None], truth[None], visible).mean(), similarity]

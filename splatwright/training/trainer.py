@@ -26,7 +26,7 @@ from scene.loading.start import initial_gaussians
 from scene.view import View
 from splatwright.training.checkpoint import Snapshot
 from splatwright.training.density.rows import add
-from splatwright.training.distributed.shards import MOST_IMBALANCE, OwnViews, rebalance
+from splatwright.training.distributed.shards import MOST_IMBALANCE, OwnViews, rebalance, whole_model
 from splatwright.training.distributed.team import DistributedTeam
 from splatwright.training.inputs import Inputs
 from splatwright.training.learned import EXTRAS
@@ -129,6 +129,15 @@ class Trainer:
         """Return a renderer of this rank's Gaussians, as they are at each call."""
         antialiasing = self.options.pipeline.antialiasing
         return make_renderer(self.backend, self.state, self.device, antialiasing)
+
+    def show_extras_the_model(self) -> None:
+        """All ranks call it."""
+        self.stepper.release_scratch()
+        views = self.scene.train_views + self.scene.test_views
+        with whole_model(self.renderer(), self.team) as renderer:
+            for extra in self.extras:
+                if renderer and self.scene.test_views:
+                    extra.take_model(renderer, map(self.refined, views))
 
     def test_photos(self) -> Iterable[tuple[View, np.ndarray]]:
         return self._test_photos or with_pixels(self.scene.test_views)

@@ -4,6 +4,7 @@ The photos' terms have a mean of zero and the vignetting a mean gain of 1, so th
 show the scene in its average appearance.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from diff_gaussian_rasterization.appearance import (
     AppearanceStep,
 )
 from diff_gaussian_rasterization.fitting import Equations
-from diff_gaussian_rasterization.fused.frames import Frame
+from diff_gaussian_rasterization.fused.frames import Frame, Renderer
 from scene.storage.model_folder import APPEARANCE_FILE
 from scene.view import View
 from splatwright.evaluation.appearances import (
@@ -30,6 +31,7 @@ from splatwright.evaluation.appearances import (
     Appearances,
     exif_stops,
     lens_kinds,
+    meter_readings,
     vignetting_offset,
 )
 from splatwright.training.learned.fitted import MOST_NEIGHBOURS, Fitted, believed, solved
@@ -59,6 +61,7 @@ class Appearance(Fitted):
     ) -> None:
         super().__init__(views, schedule, device)
         self._shown: Appearances | None = None
+        self._readings: dict[str, float] = {}
         if not options.model.appearance:
             return
         self.step = AppearanceStep(len(views), device)
@@ -152,8 +155,14 @@ class Appearance(Fitted):
         if self._shown is None:
             values = self.step.values.numpy()
             rows = np.hstack([self._of_photos(values), values[:, VIGNETTING]])
-            self._shown = Appearances(self._views, rows, self._stops)
+            self._shown = Appearances(self._views, rows, self._stops, readings=self._readings)
         return self._shown
+
+    def take_model(self, renderer: Renderer, views: Iterable[View]) -> None:
+        if self.step:
+            self._readings, self._shown = {}, None
+            if self._of_photos(self.step.values.numpy())[:, 0].std() > AUTOMATIC / 2:
+                self._readings = meter_readings(renderer, views, self._schedule.background)
 
     def scored_image(self, view: View, frame: Frame) -> torch.Tensor:
         return self._appearances().shown(view, frame) if self.step else frame.color

@@ -1,5 +1,6 @@
 """The interface between training and all that it learns besides the Gaussians."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from arguments.training import TrainOptions
-from diff_gaussian_rasterization.fused.frames import Frame
+from diff_gaussian_rasterization.fused.frames import Frame, Renderer
 from diff_gaussian_rasterization.fused.step import StepExtra, StepSettings
 from scene.view import View
 from splatwright.training.learned.hulls import Hull
@@ -33,6 +34,12 @@ class Extra:
 
     def take_points(self, points: np.ndarray) -> None:
         """Take the scene's starting points [N, 3], before the first step."""
+
+    def take_model(self, renderer: Renderer, views: Iterable[View]) -> None:
+        """Look at the model before a save or report, on the leader of a run with test views.
+
+        `views` are all the scene's, with their refined cameras.
+        """
 
     def before_span(self, done: int, last: int) -> int:
         """Act after step `done`. Return the step, `last` at most, at which the span must end.

@@ -11,8 +11,10 @@ from PIL import ExifTags, Image
 
 from arguments.training import resolve
 from diff_gaussian_rasterization.appearance import TERMS, apply_appearance
+from diff_gaussian_rasterization.backends import choose
 from diff_gaussian_rasterization.poses import corrected_poses
 from scene.errors import UserError
+from scene.images.decoding import read_header
 from scene.readers import read_dataset
 from scene.readers.cameras_json import read_views
 from splatwright.commands import metrics, render
@@ -106,7 +108,7 @@ def test_exposures_are_found_with_a_mean_of_zero_and_predicted_from_exif(trained
 
 
 def test_exposures_are_found_without_exif(flawed, tmp_path, monkeypatch):
-    monkeypatch.setattr("splatwright.evaluation.appearances.read_exposure_stops", lambda _: None)
+    monkeypatch.setattr("scene.images.decoding._stops", lambda _: None)
     quick_train(flawed, tmp_path, **LONG | {"iterations": 700})
     assert np.corrcoef(terms_in(tmp_path)[:, 0], STOPS[~HELD_OUT])[0, 1] > 0.9
 
@@ -215,6 +217,7 @@ def test_exposure_takes_the_place_of_a_presets_appearance_but_not_of_a_typed_one
     [
         ("appearance.json", '"version": 1', '"version": 2'),
         ("appearance.json", '"terms": [', '"terms": [1, '),
+        ("appearance.json", '"readings": {', '"readings": {"x": 1e999, '),
         ("cameras.json", '"refined_zoom": ', '"refined_zoom": -'),
     ],
 )
@@ -225,14 +228,15 @@ def test_a_damaged_file_is_named(trained, tmp_path, name, old, new):
         renders_in(path.parent)
 
 
-def predicted_share(trained, exposures):
+def predicted_share(trained, exposures, readings=()):
     """The share of held-out exposures that is predicted, for 200 views without EXIF."""
     some = cameras_in(trained[0])
     places = np.random.default_rng(0).normal(size=(len(exposures), 3))
     views = [replace(some[0], name=f"{i}.jpg", position=place) for i, place in enumerate(places)]
     rows, held_out = np.outer(exposures, np.eye(TERMS)[0]), np.arange(len(views)) % 8 == 4
     training = [view for view, held in zip(views, held_out, strict=True) if not held]
-    known = Appearances(training, rows[~held_out], exif_stops(training))
+    by_name = {f"{i}.jpg": reading for i, reading in enumerate(readings)}
+    known = Appearances(training, rows[~held_out], exif_stops(training), readings=by_name)
     found = np.array([known.values_of(view)[0] for view in views[4::8]])
     return 1 - np.square(found - exposures[4::8]).sum() / np.square(exposures[4::8]).sum(), found
 
@@ -250,6 +254,26 @@ def test_beside_a_spike_in_exposure_the_steady_neighbour_counts_more(trained):
     found = predicted_share(trained, exposures)[1]
     errors = [np.abs(each - exposures[4::8]).mean() for each in (found, plain_mean)]
     assert errors[0] < errors[1] / 3
+
+
+def test_exposure_that_follows_the_meter_is_predicted_however_it_jumps(trained):
+    readings = np.random.default_rng(3).normal(size=200)
+    assert predicted_share(trained, -readings / 2, readings)[0] > 0.99
+    assert predicted_share(trained, -readings / 2)[0] < 0.1
+    noise = np.random.default_rng(2).normal(size=200)
+    assert np.abs(predicted_share(trained, noise, readings)[1]).max() < 1e-9
+
+
+def test_the_meter_reads_the_middle_of_the_model_in_every_view(trained):
+    saved = json.loads((trained[0] / "appearance.json").read_text())["readings"]
+    model = SavedModel.in_folder(trained[0], -1, {})
+    renderer, scene, wanted = model.renderer(choose()), model.scene(), {}
+    for view in scene.train_views + scene.test_views:
+        middle = renderer.render(view.pinhole, model.background).color[:, 14:22, 19:29]
+        wanted[view.name] = np.log2(float(middle.pow(2.2).mean()) + 1e-3) / 2.2
+    expected = np.array([wanted[name] for name in saved])
+    assert len(saved) == VIEWS and expected.std() > 0.03
+    np.testing.assert_allclose([*saved.values()], expected - expected.mean(), atol=0.002)
 
 
 def test_no_pattern_of_tones_grows_where_the_gaussians_follow_it(trained):
@@ -275,7 +299,6 @@ def test_vignetting_has_a_mean_gain_of_one(trained):
     assert gains.mean() == pytest.approx(1, abs=1e-4) and gains[0, 0, 0] < 0.7
 
 
-def test_drone_photos_give_their_settings(data_dir, trained):
+def test_drone_photos_give_their_settings(data_dir):
     photo = next((data_dir / "captures/caliterra").rglob("IMG_9355.jpg"))
-    view = replace(cameras_in(trained[0])[0], photo=photo)
-    assert exif_stops([view])[0] == pytest.approx(np.log2(0.001 * 100 / 4**2))
+    assert read_header(photo).stops == pytest.approx(np.log2(0.001 * 100 / 4**2))
