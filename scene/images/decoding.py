@@ -1,12 +1,12 @@
 """Image files as arrays: photos, masks and depth maps, in every form that Pillow reads."""
 
 import math
-import mmap
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -18,6 +18,7 @@ from scene.limits import check_size
 # Not EPS and its like, for which Pillow would start another program.
 _FORMATS = ["JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "JPEG2000", "TGA", "AVIF"]
 _END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+_TAIL_BYTES = 4096  # in which the mark usually lies
 _ORIENTATION_TAG = 0x0112
 _TURNS = {  # that make a photo upright, by its EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -90,11 +91,15 @@ def read_header(path: Path) -> Header:
         has_alpha, bits = image.has_transparency_data, 16 if _is_deep(image) else 8
         if (mark := _END_MARKS.get(image.format or "")) and image.fp:
             pixels_start = image.fp.tell()  # a thumbnail before it has an end mark of its own
-            with mmap.mmap(image.fp.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                whole = data.rfind(mark, pixels_start) >= 0
-            if not whole:
+            starts = max(image.fp.seek(0, os.SEEK_END) - _TAIL_BYTES, pixels_start), pixels_start
+            if not any(_holds(image.fp, start, mark) for start in starts):
                 image.load()
         return Header(size, has_alpha, bits, _stops(image))
+
+
+def _holds(file: IO[bytes], start: int, mark: bytes) -> bool:
+    file.seek(start)
+    return mark in file.read()
 
 
 def read_orientation(path: Path) -> int:

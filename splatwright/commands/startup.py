@@ -25,6 +25,10 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Huge pages for large tensors, as NumPy has them: a fault costs more than filling its page.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # NumPy's matrices are small here, and waking its own threads takes longer than their work.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Threads that decode, write or load kernels need the interpreter often, but only for a moment.
+    sys.setswitchinterval(0.0005)
     # The import makes many objects and frees few. Frozen, they slow no later collection or exit.
     gc.disable()
     try:

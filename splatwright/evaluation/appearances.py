@@ -6,7 +6,7 @@ A held-out photo gives only its name, its pose and its EXIF, and never a pixel.
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -71,6 +71,7 @@ class Appearances:
         self._stops = stops[order]
         self._length = length_of(views)
         self._poses = pose_keys(self._views, self._length)
+        self._own_readings = self._readings_of(self._views)
         self._latest: tuple[View | None, list[float]] = None, []
 
     def shown(self, view: View, frame: Frame) -> Tensor:
@@ -130,7 +131,7 @@ class Appearances:
 
         # Automatic exposure answers what lies in the picture's middle, a little late. The other
         # terms then follow as they do in the training views.
-        before, after = self._readings_of(self._views)[inner.T]
+        before, after = self._own_readings[inner.T]
         here, exposures = self._readings_of(views), self._rows[:, 0]
         metered = np.stack([here, here - (before + after) / 2, before - after], axis=1)
         slopes = exposures @ self._rows[:, OF_PHOTO] / max(exposures @ exposures, 1e-30)
@@ -171,7 +172,7 @@ class Appearances:
         corners = 1 - 2 ** self._rows[:, VIGNETTING].sum(axis=1).min()
         return (
             f"Appearance: photos vary by {exposure} in exposure, {balance} in white balance, "
-            f"{tone} in tone and {local} locally. EXIF and nearby views predict "
+            f"{tone} in tone and {local} locally. EXIF and other views predict "
             f"{(total - missed) / max(total, 1e-9):.0%} of that. Vignetting: {corners:.0%}."
         )
 
@@ -210,7 +211,8 @@ def length_of(views: Sequence[View]) -> float:
 
 def pose_keys(views: Sequence[View], length: float) -> np.ndarray:
     """Return points [V, 6] that lie close together for views that see much the same."""
-    return np.array([[*view.position / length, *2 * view.rotation[:, 2]] for view in views])
+    pairs = np.array([(view.position, view.rotation[:, 2]) for view in views])
+    return np.hstack([pairs[:, 0] / length, 2 * pairs[:, 1]])
 
 
 def exif_stops(views: Sequence[View]) -> np.ndarray:
@@ -263,7 +265,11 @@ def _is_same_lens(first: View, second: View) -> bool:
     return one.size == other.size and abs(one.fx - other.fx) <= _SAME_LENS * one.fx
 
 
-def _place(view: View) -> tuple[str, list[str], str]:
+def _place(view: View) -> tuple[str, tuple[str, ...], str]:
     """Return a key that sorts views as they were taken: frame9 comes before frame10."""
-    parts = [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", view.name)]
-    return view.face_name, parts, view.name
+    return view.face_name, _padded(view.name), view.name
+
+
+@lru_cache(1 << 15)
+def _padded(name: str) -> tuple[str, ...]:
+    return tuple(part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name))

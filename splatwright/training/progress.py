@@ -21,6 +21,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from torch.nn.functional import avg_pool2d
 from tqdm import tqdm
 
 from diff_gaussian_rasterization.fused.step import StepLosses
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 LOGGED_EVERY = 10  # iterations
 LONGEST_IMAGE_SIDE = 512
 
+_BINS = 50
 _STATUS_SECONDS = 0.25
 _PIPED_BAR_SECONDS = 5.0
 # A narrower terminal would cut the Gaussians and the memory off the end of the usual bar.
@@ -78,8 +80,9 @@ class EventLog:
 
     def image(self, iteration: int, tag: str, levels: torch.Tensor) -> None:
         """Log uint8 [3, H, W] as a small JPEG, which is far quicker than a whole PNG."""
-        picture = Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())
-        picture = picture.reduce(-(-max(picture.size) // LONGEST_IMAGE_SIDE))
+        factor = -(-max(levels.shape) // LONGEST_IMAGE_SIDE)
+        small = avg_pool2d(levels.float(), factor, ceil_mode=True).round_().byte()
+        picture = Image.fromarray(small.permute(1, 2, 0).contiguous().cpu().numpy())
         encoded = io.BytesIO()
         picture.save(encoded, "JPEG", quality=92, subsampling=0)
         image = Summary.Image(colorspace=3, encoded_image_string=encoded.getvalue())
@@ -90,14 +93,14 @@ class EventLog:
     def histogram(self, iteration: int, tag: str, shares: np.ndarray) -> None:
         """Log a histogram of values from 0 to 1."""
         shares = shares[np.isfinite(shares)]
-        counts, edges = np.histogram(shares, bins=50, range=(0, 1))
+        counts = np.bincount(np.minimum(shares * _BINS, _BINS - 1).astype(np.uint8), None, _BINS)
         histogram = HistogramProto(
             min=float(shares.min(initial=1)),
             max=float(shares.max(initial=0)),
             num=len(shares),
             sum=float(shares.sum()),
             sum_squares=float(np.square(shares).sum()),
-            bucket_limit=edges[1:].tolist(),
+            bucket_limit=(np.arange(1, _BINS + 1) / _BINS).tolist(),
             bucket=counts.tolist(),
         )
         self._add(iteration, summary=Summary(value=[Summary.Value(tag=tag, histo=histogram)]))
