@@ -49,6 +49,7 @@ FEW_VIEWS, FEW_VIEWS_GIVEN = (60, 120), 0.5  # from wholly so to not at all, and
 DRIFTING = 0.5  # the correlation between neighbours from which exposure counts as drifting
 # A camera whose exposure drifts by this spread adjusts its tones too. These values then apply.
 AUTOMATIC, AUTOMATIC_DOUBTS, AUTOMATIC_TONE_GIVEN = 0.06, (0.06, 0.006, 0.01, 0.04), 0.2
+METERED = 0.03  # the spread of exposures from which the light meter is worth its renders
 
 
 class Appearance(Fitted):
@@ -161,7 +162,7 @@ class Appearance(Fitted):
     def take_model(self, renderer: Renderer, views: Iterable[View]) -> None:
         if self.step:
             self._readings, self._shown = {}, None
-            if self._of_photos(self.step.values.numpy())[:, 0].std() > AUTOMATIC / 2:
+            if self._of_photos(self.step.values.numpy())[:, 0].std() > METERED:
                 self._readings = meter_readings(renderer, views, self._schedule.background)
 
     def scored_image(self, view: View, frame: Frame) -> torch.Tensor:
