@@ -20,6 +20,7 @@ FEW_VIEWS_VALUES = {
 }
 FEW_VIEWS_DROPOUT = 0.2
 ENSEMBLE_ITERATIONS = 30_000  # at least; in a shorter run one model gains more from all the steps
+ENSEMBLE_EPOCHS = 500  # at most, if that leaves those iterations: more would fit the photos' noise
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,15 @@ PRESETS = {
         "three models like those of auto, joined into one, with time and memory to spare",
         {
             **_THOROUGH,
-            "iterations": 60_000,
-            "densify_until_iter": 48_000,
-            "densification_interval": 400,
+            "iterations": 90_000,
+            "densify_from_iter": 450,
+            "densify_until_iter": 72_000,
+            "densification_interval": 600,
             "ensemble": 3,
-            "ensemble_from_iter": 6_000,
-            "position_lr_max_steps": 60_000,
-            "coarse_until_iter": 32_000,
+            "ensemble_from_iter": 4_500,
+            "position_lr_max_steps": 90_000,
+            "sh_degree_interval": 1_500,
+            "coarse_until_iter": 48_000,
         },
     ),
     PUBLISHED_PRESET: Preset("the published recipe", {}),

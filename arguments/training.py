@@ -20,6 +20,7 @@ from arguments.options import (
 )
 from arguments.presets import (
     DEFAULT_PRESET,
+    ENSEMBLE_EPOCHS,
     ENSEMBLE_ITERATIONS,
     FEW_VIEWS,
     FEW_VIEWS_DROPOUT,
@@ -129,6 +130,9 @@ class TrainOptions:
                 run = replace(run, test_iterations=(*run.test_iterations, length))
             lines = [f"Length: {length:,} iterations, in proportion to the {views:,} views"]
         short, why, values = length, "", {}
+        if "ensemble" in preset.values:
+            short = max(round(ENSEMBLE_EPOCHS * views, -3), ENSEMBLE_ITERATIONS)
+            why = f"as more would overfit {views:,} views"
         if cpu_pixels and run.preset == QUICK_PRESET:
             short, why = cpu_iterations(run.preset, views, cpu_pixels), "to be quick on a CPU"
             factor = preset.values["budget_factor"] * math.sqrt(short / length)
