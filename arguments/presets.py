@@ -105,9 +105,9 @@ PRESETS = {
             "densify_until_iter": 72_000,
             "densification_interval": 600,
             "ensemble": 3,
-            "ensemble_from_iter": 4_500,
+            "ensemble_from_iter": 18_000,  # earlier copies made a sky worse
             "position_lr_max_steps": 90_000,
-            "sh_degree_interval": 1_500,
+            "sh_degree_interval": 3_000,
             "coarse_until_iter": 48_000,
         },
     ),

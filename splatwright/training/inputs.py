@@ -134,15 +134,10 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         return shard + team.is_sharded * rows * own_batch * _EXCHANGE_BYTES
 
     facts = SceneFacts(scene.extent, views, sum(pixels) / views, points, model.white_background)
-    with ThreadPoolExecutor(1) as pool:
-        search = pool.submit(_sky, scene, options) if recipe.sky and is_long_axis else None
-        if recipe.clear_fog and is_long_axis:
-            facts = _with_clear_spaces(facts, scene)
-    if search:
-        sky, finding = search.result()
-        facts = replace(facts, sky=sky)
-        if finding:
-            log.info(f"Sky: {finding}")
+    if recipe.clear_fog and is_long_axis:
+        facts = _with_clear_spaces(facts, scene)
+    if recipe.sky and is_long_axis:
+        facts = replace(facts, sky=_sky(scene, options))
     adapts = recipe.adapt_budget and recipe.densify != "original" and not recipe.cap_max
     if adapts:
         room = _MODEL_SHARE * budget.room
@@ -235,18 +230,20 @@ def _with_clear_spaces(facts: SceneFacts, scene: LoadedScene) -> SceneFacts:
     return replace(facts, free_space=path if path.gaps else None, near_space=near)
 
 
-def _sky(scene: LoadedScene, options: TrainOptions) -> tuple[Sky | None, str]:
-    """Return the sky to hold, and what to say of it."""
+def _sky(scene: LoadedScene, options: TrainOptions) -> Sky | None:
     is_forced, points = "sky" in options.typed | options.typed_before, scene.points
     if scene.start_gaussians:  # a trained model gets a sky only if it had one
         if not (is_far := backdrop.find(scene.start_gaussians)[1]).any() or is_far.all():
-            return None, ""
+            return None
         points = points[~is_far]
     if not (sky := find_sky(scene.train_views, points, not scene.points_path, is_forced)):
-        return None, "none found"
+        log.info("Sky: none found")
+        return None
     if (options.optimization.cap_max or math.inf) < 2 * sky.count:
-        return None, f"not held far away, which needs --cap_max {2 * sky.count} or more"
-    return sky, f"{sky.share:.0%} of the photos, held at a distance of {sky.distance:.3g}"
+        log.info(f"Sky: not held far away, which needs --cap_max {2 * sky.count} or more")
+        return None
+    log.info(f"Sky: {sky.share:.0%} of the photos, held at a distance of {sky.distance:.3g}")
+    return sky
 
 
 def _require_agreement(team: Team, options: TrainOptions, own: OwnCode, **facts: int) -> None:

@@ -278,8 +278,17 @@ def test_few_views_split_less_readily():
     assert few.optimization.split_threshold > 2 * many.optimization.split_threshold
     assert few.optimization.lambda_huber == 0 < many.optimization.lambda_huber
     assert adapted(30, iterations=500).optimization.opacity_fade == few.optimization.opacity_fade
-    for run in (few, many):
-        assert (run.run.save_iterations, run.optimization.iterations) == ((14_000, 60_000), 60_000)
+
+
+def test_quality_is_shorter_for_fewer_views_unless_its_length_or_a_later_step_is_typed():
+    def length(views, **flags):
+        options = adapted(views, preset="quality", **flags)
+        assert options.optimization.iterations in options.run.test_iterations
+        return options.optimization.iterations
+
+    assert [*map(length, (30, 60, 100, 180, 400))] == [30_000, 30_000, 50_000, 90_000, 90_000]
+    assert length(30, iterations=45_000) == 45_000
+    assert length(30, save_iterations=[40_000]) == 90_000
 
 
 def test_auto_densifies_few_views_more_often_in_a_run_of_any_length():
@@ -295,11 +304,12 @@ def test_quality_trains_an_ensemble_only_in_a_long_run_unless_it_is_typed():
     def turns(views=200, **flags):
         return adapted(views, **{"preset": "quality"} | flags).optimization.turns
 
-    assert turns() == range(6000, 54_000) and turns(800) == range(12_000, 108_000)
-    assert turns(iterations=30_000) == turns(preset="auto", ensemble=2) == range(3000, 27_000)
-    assert turns(iterations=600, ensemble=3) == range(60, 540)
+    assert turns() == range(18_000, 81_000) and turns(800) == range(36_000, 162_000)
+    assert turns(iterations=30_000) == turns(30) == range(6000, 27_000)
+    assert turns(preset="auto", ensemble=2) == range(3000, 27_000)
+    assert turns(iterations=600, ensemble=3) == range(120, 540)
     assert not turns(iterations=29_000) and not turns(301, iterations=30_000)
-    assert not turns(preset="auto") and not turns(ensemble_from_iter=54_000)
+    assert not turns(preset="auto") and not turns(ensemble_from_iter=81_000)
 
 
 def test_transparent_photos_get_a_random_background_unless_refused():
