@@ -5,6 +5,7 @@ show the scene in its average appearance.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -163,7 +164,8 @@ class Appearance(Fitted):
         if self.step:
             self._readings, self._shown = {}, None
             if self._of_photos(self.step.values.numpy())[:, 0].std() > METERED:
-                self._readings = meter_readings(renderer, views, self._schedule.background)
+                with suppress(torch.cuda.OutOfMemoryError):  # which must not cost the save
+                    self._readings = meter_readings(renderer, views, self._schedule.background)
 
     def scored_image(self, view: View, frame: Frame) -> torch.Tensor:
         return self._appearances().shown(view, frame) if self.step else frame.color

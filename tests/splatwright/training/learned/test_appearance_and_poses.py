@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -274,6 +275,13 @@ def test_the_meter_reads_the_middle_of_the_model_in_every_view(trained):
     expected = np.array([wanted[name] for name in saved])
     assert len(saved) == VIEWS and expected.std() > 0.03
     np.testing.assert_allclose([*saved.values()], expected - expected.mean(), atol=0.002)
+
+
+def test_a_meter_without_memory_does_not_cost_the_model(flawed, tmp_path, monkeypatch):
+    meter = Mock(side_effect=torch.cuda.OutOfMemoryError)
+    monkeypatch.setattr("splatwright.training.learned.appearance.meter_readings", meter)
+    quick_train(flawed, tmp_path, **SHORT | {"iterations": 30})
+    assert meter.called and (tmp_path / "point_cloud/iteration_30/point_cloud.ply").is_file()
 
 
 def test_no_pattern_of_tones_grows_where_the_gaussians_follow_it(trained):
