@@ -65,6 +65,9 @@ class OptimizationOptions:
     coarse_pixels: int = option(80_000, "but never to fewer pixels than this", low=1)
 
     lambda_dssim: float = original(0.2, "weight of SSIM in the loss; L1 has the rest", high=1)
+    structure_until_iter: int = option(
+        0, "up to this iteration SSIM weighs four times as much", counts_iterations=True
+    )
     lambda_huber: float = option(
         0.0, "after densification, this times Huber's loss replaces L1; 0 keeps L1"
     )

@@ -17,6 +17,7 @@ FEW_VIEWS_VALUES = {
     "opacity_fade": 0.003,
     "scale_fade": 0.0004,
     "lambda_huber": 0.0,
+    "structure_until_iter": 0,
 }
 FEW_VIEWS_DROPOUT = 0.2
 ENSEMBLE_ITERATIONS = 30_000  # at least; in a shorter run one model gains more from all the steps
@@ -43,6 +44,7 @@ _BRISK = {
     "rotation_lr": 0.003,
     "cooldown": 0.25,
     "lambda_huber": 30.0,
+    "structure_until_iter": 500,
     "growth_power": 1.0,
     "split_threshold": 0.0001,
     "opacity_fade": 0.0015,
@@ -83,7 +85,10 @@ PRESETS = {
         {
             **_BRISK,
             "iterations": 6_000,
-            "densify_from_iter": 120,
+            # Splits and view-dependent colour wait for the search for passers-by, or they would
+            # learn those who linger.
+            "densify_from_iter": 720,
+            "sh_degree_interval": 600,
             "densify_until_iter": 4_500,
             "densification_interval": 90,
             "budget_factor": 60.0,
@@ -91,7 +96,6 @@ PRESETS = {
             "position_lr_final": 0.000005,
             "position_lr_max_steps": 6_000,
             "higher_sh_lr_share": 0.2,
-            "sh_degree_interval": 240,
             "coarse_until_iter": 3_240,
         },
         few_views_sh_share=0.05,

@@ -88,7 +88,7 @@ class TrainOptions:
         return values | {"typed": sorted(values.keys() & (self.typed | self.typed_before))}
 
     def adapted(
-        self, views: int, has_alpha: bool, cpu_pixels: float | None = None
+        self, views: int, has_alpha: bool, cpu_pixels: float | None = None, has_points: bool = True
     ) -> tuple["TrainOptions", list[str]]:
         """Return the options for these training views, and a line on each change to the preset.
 
@@ -103,6 +103,8 @@ class TrainOptions:
             # Fog in the background's own colour costs nothing, until a new view looks through it.
             given = {"random_background": True, "random_background_share": 0.5} | given
             lines.append("Background: random at first, to empty what the photos leave transparent")
+        if has_alpha or not has_points:  # L1 must clear their haze, or it passes for a crowd
+            given = {"structure_until_iter": 0} | given
         if not (overfits := length >= MANY_EPOCHS * views):
             given = {"dropout": 0.0} | given
         if not overfits or length < ENSEMBLE_ITERATIONS:

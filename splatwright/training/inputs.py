@@ -107,7 +107,7 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
     has_alpha = all(view.has_alpha for view in scene.train_views)
     pixels = [layout_of(view).pixels for view in scene.train_views]
     cpu_pixels = fmean(pixels) if _suits_cpu(options, device) else None
-    options, changes = options.adapted(len(pixels), has_alpha, cpu_pixels)
+    options, changes = options.adapted(len(pixels), has_alpha, cpu_pixels, bool(scene.points_path))
     if scene.start_is_antialiased and not (options.is_resumed or "antialiasing" in options.typed):
         options = replace(options, pipeline=replace(options.pipeline, antialiasing=True))
         changes.append(f"Antialiasing: on, as {ply} was trained with it")

@@ -277,7 +277,17 @@ def test_few_views_split_less_readily():
     few, many = (adapted(views, preset="quality") for views in (79, 80))
     assert few.optimization.split_threshold > 2 * many.optimization.split_threshold
     assert few.optimization.lambda_huber == 0 < many.optimization.lambda_huber
+    assert few.optimization.structure_until_iter == 0 < many.optimization.structure_until_iter
     assert adapted(30, iterations=500).optimization.opacity_fade == few.optimization.opacity_fade
+
+
+def test_a_start_in_a_haze_keeps_the_usual_loss_unless_typed():
+    def until(has_alpha, has_points, **flags):
+        options, _ = resolve(flags).adapted(200, has_alpha, has_points=has_points)
+        return options.optimization.structure_until_iter
+
+    assert [until(False, True), until(True, True), until(False, False)] == [500, 0, 0]
+    assert until(True, False, structure_until_iter=70) == 70
 
 
 def test_quality_is_shorter_for_fewer_views_unless_its_length_or_a_later_step_is_typed():

@@ -21,6 +21,7 @@ from splatwright.training.distributed.team import Team
 LEAST_OPACITY = 0.005
 ROUNDS_BETWEEN_SORTS = 10
 RESET_RECOVERY = 100  # iterations for which an opacity reset dims the model
+STRUCTURE_GAIN = 4  # of SSIM's weight
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Strategy(ABC):
         rounds = range(self.rounds.start, end, interval)
         dropout_ends = [options.dropout_end] if options.dropout else []
         turns = [options.turns.start, options.turns.stop] if options.turns else []
-        self._events = sorted({*rounds, *resets, *self._coarse_ends, *dropout_ends, *turns})
+        ends = {*self._coarse_ends, *dropout_ends, options.structure_until_iter} - {0}
+        self._events = sorted({*rounds, *resets, *ends, *turns})
 
     @abstractmethod
     def densify(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
@@ -102,6 +104,8 @@ class Strategy(ABC):
         gathering = bool(self.rounds) and iteration < self.rounds[-1]
         # MCMC's weights carry units of length, and were tuned on scenes of about this extent.
         unit = 1.0 if 1 <= self.facts.extent <= 10 else self.facts.extent / 5
+        # L1 paints a blur of whoever lingers, which would hide them from the search for passers-by.
+        gain = STRUCTURE_GAIN if iteration < self.options.structure_until_iter else 0
         return StepSettings(
             statistics=self.statistics if gathering else Statistics.NONE,
             shrink=1 + sum(end > iteration for end in self._coarse_ends),
@@ -112,6 +116,7 @@ class Strategy(ABC):
             members=self.options.ensemble if iteration in self.options.turns else 1,
             # Any earlier, it would draw Gaussians to what only one photo shows.
             huber_weight=0.0 if gathering else self.options.lambda_huber,
+            ssim_weight=min(gain * self.options.lambda_dssim, 1.0),
         )
 
     def act(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:

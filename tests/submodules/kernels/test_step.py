@@ -138,6 +138,7 @@ CASES = {
     "large cells": ({"cells": True, "exposure": True, "views": [orbit_view(0.5, 2200, 9)]}, {}),
     "penalties": ({}, {"opacity_penalty": 0.01, "scale_penalty": 0.01}),
     "huber": ({"planes": ["has_mask"], "exposure": True}, {"huber_weight": 6.0}),
+    "more ssim": ({"planes": ["has_mask"]}, {"ssim_weight": 0.8}),
     "dropout": ({"batch_size": 2, "seed": 5}, {"dropout": 0.3}),
     "members": ({}, {"members": 3}),
     "members and dropout": ({"batch_size": 2}, {"members": 3, "dropout": 0.3}),

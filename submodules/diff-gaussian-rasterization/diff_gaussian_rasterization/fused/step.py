@@ -131,6 +131,7 @@ class StepSettings:
     dropout: float = 0.0  # share of the Gaussians that each step leaves out at random
     members: int = 1  # step t draws only `MEMBER` 1 + t % members, that many times as opaque, and 0
     huber_weight: float = 0.0  # if set, this times Huber's loss trains in place of L1
+    ssim_weight: float = 0.0  # if set, it trains in place of the setup's
 
 
 @dataclass(frozen=True)

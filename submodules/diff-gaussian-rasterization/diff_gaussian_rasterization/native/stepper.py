@@ -302,6 +302,7 @@ class NativeStepper:
 
     def _frame_job(self, plan: StepPlan, view: int, splats: Struct) -> Struct:
         assert self._images is not None
+        ssim_weight = plan.settings.ssim_weight or self.setup.ssim_weight
         color, color_gradient, *others = self._images
         depth, depth_gradient, alpha = others.pop(0) if self._has_depth_planes else (None,) * 3
         if not self._has_depth:
@@ -331,8 +332,8 @@ class NativeStepper:
             for_backward=True,
             statistics_level=plan.settings.statistics,
             shrink=plan.settings.shrink,
-            ssim_weight=self.setup.ssim_weight,
-            huber_weight=(1 - self.setup.ssim_weight) * plan.settings.huber_weight,
+            ssim_weight=ssim_weight,
+            huber_weight=(1 - ssim_weight) * plan.settings.huber_weight,
         )
 
     def _advance_job(self) -> Struct:

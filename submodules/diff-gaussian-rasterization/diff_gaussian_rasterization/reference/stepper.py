@@ -146,11 +146,12 @@ class ReferenceStepper:
                 is_known = target.inverse_depth > KNOWN_DEPTH_LIMIT
                 error = (drawn.depth - target.inverse_depth).abs() * is_known * mask
                 depth = depth_weight * error.mean()
-            others = setup.ssim_weight * (1 - ssim(image, truth)) + depth
-            trained = total = (1 - setup.ssim_weight) * absolute + others
+            dssim, colors = 1 - ssim(image, truth), absolute
+            total = (1 - setup.ssim_weight) * absolute + setup.ssim_weight * dssim + depth
             if weight := plan.settings.huber_weight:
-                huber = weight * huber_loss(image, truth, delta=HUBER_KNEE)
-                trained = (1 - setup.ssim_weight) * huber + others
+                colors = weight * huber_loss(image, truth, delta=HUBER_KNEE)
+            share = plan.settings.ssim_weight or setup.ssim_weight
+            trained = (1 - share) * colors + (share * dssim + depth)
         else:
             shown = mask[None] if mask.dim() else None
             photo_alpha = None if target.alpha is None else target.alpha[None]

@@ -90,6 +90,14 @@ def test_the_published_calendar():
     assert events(strategy("original", densify_until_iter=0)) == []
 
 
+@pytest.mark.parametrize(("usual", "early"), [(0.2, 0.8), (0.5, 1), (0, 0)])
+def test_ssim_weighs_more_at_first(usual, early):
+    made = strategy("long_axis", structure_until_iter=150, lambda_dssim=usual)
+    assert [made.step_settings(i).ssim_weight for i in (0, 149, 150)] == [early, early, 0]
+    assert events(made)[0] == 150
+    assert strategy("original").step_settings(0).ssim_weight == 0
+
+
 def test_hubers_loss_follows_the_last_round_and_dropout_ends_before_the_run():
     made = strategy("long_axis", lambda_huber=5.0, dropout=0.2)
     assert [made.step_settings(i).huber_weight for i in (0, 14_899, 14_900)] == [0, 0, 5]
