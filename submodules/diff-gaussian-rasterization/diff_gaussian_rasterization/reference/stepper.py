@@ -150,8 +150,8 @@ class ReferenceStepper:
             total = (1 - setup.ssim_weight) * absolute + setup.ssim_weight * dssim + depth
             if weight := plan.settings.huber_weight:
                 colors = weight * huber_loss(image, truth, delta=HUBER_KNEE)
-            share = plan.settings.ssim_weight or setup.ssim_weight
-            trained = (1 - share) * colors + (share * dssim + depth)
+            ssim_weight = plan.settings.ssim_weight or setup.ssim_weight
+            trained = (1 - ssim_weight) * colors + (ssim_weight * dssim + depth)
         else:
             shown = mask[None] if mask.dim() else None
             photo_alpha = None if target.alpha is None else target.alpha[None]
