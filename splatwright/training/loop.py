@@ -8,8 +8,7 @@ no effect on the result. Several ranks run this same loop, and agree on each spa
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,23 +17,21 @@ import torch
 
 from arguments.command import command_line
 from diff_gaussian_rasterization.fused.frames import Frame
-from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.fused.step import MAX_PLAN_STEPS
 from scene.errors import UserError
-from scene.formats.ply import write_pieces
 from scene.storage.files import lies_in
 from scene.storage.model_folder import ply_path
 from scene.view import View
 from splatwright.console import PLAIN
-from splatwright.training.checkpoint import CPU, Snapshot, read_checkpoint, write_checkpoint
+from splatwright.training.checkpoint import Snapshot, read_checkpoint, write_checkpoint
 from splatwright.training.curve import Curve
 from splatwright.training.distributed.launch import with_torchrun
-from splatwright.training.distributed.shards import in_pieces
 from splatwright.training.folder import checkpoint_path, checkpoints
 from splatwright.training.interrupts import Interrupted, Interrupts
 from splatwright.training.own_code import LiveRun
 from splatwright.training.progress import EventLog, Progress
 from splatwright.training.report import PsnrFloor, Reporter
+from splatwright.training.saver import Saver, finite_part
 from splatwright.training.timing import DENSITY, STEPS, Profiler, Timeline
 from splatwright.training.trainer import Trainer, TrainingFailed, not_finite
 from splatwright.viewer import Ending, RunStatus, ViewedModel, all_views, open_viewers
@@ -53,7 +50,6 @@ class Loop:
         options, team, run = trainer.options, trainer.team, trainer.options.run
         self.trainer, self.floor, self.timeline = trainer, floor, Timeline()
         self.folder = Path(options.model.model_path)
-        self.saved_gaussians = 0  # in the last PLY
         self._tests = sorted(set(run.test_iterations))
         self._saves = sorted({*run.save_iterations, trainer.schedule.iterations})
         self._checkpoints = sorted(set(run.checkpoint_iterations))
@@ -68,6 +64,7 @@ class Loop:
         self._curve = Curve(trainer, events)
         self.reporter = Reporter(trainer, events)
         self.interrupts = stack.enter_context(Interrupts())
+        self.saver = stack.enter_context(closing(Saver(trainer)))
         viewed = ViewedModel(
             renderer=trainer.renderer,
             background=trainer.schedule.background,
@@ -107,6 +104,7 @@ class Loop:
                 self._try_checkpoint()
             before = trainer.iteration
             self._span(int(steps.min()))
+            self.saver.raise_failure()
             self._events(before)
 
     def finish(self) -> None:
@@ -203,6 +201,7 @@ class Loop:
             trainer.iteration, self._last_loss, trainer.state, render, *views, trainer.team.rank
         )
         with self._pause("your callback"):
+            self.saver.wait()  # it may read an earlier save
             callback(run)
         trainer.gaussians = int(trainer.team.gather(trainer.state.count).sum())
 
@@ -212,48 +211,27 @@ class Loop:
         if tests or self._due(self._saves, after):
             with self._pause("evaluating"):
                 self.trainer.within_budget(self.trainer.show_extras_the_model)
-        # Files are written while the views are scored. Leaving the pool waits for them, so a
-        # test photo that is unreadable does not cost the model.
-        with ThreadPoolExecutor(1) as pool:
-            writes = {}
-            for iteration in self._due(self._saves, after):
-                with self._pause("saving"):
-                    writes[iteration] = pool.submit(self._write_model, self._gaussians(iteration))
-                    if self.trainer.team.is_sharded:  # the ranks can do one thing at a time
-                        writes[iteration].result()
-            if tests or is_last:
-                with self._pause("evaluating"):
-                    report = partial(self.reporter.evaluate, tests[-1] if tests else None)
-                    self.trainer.within_budget(report)
-                    if is_last:
-                        self.floor.judge_end()
-            for iteration, write in writes.items():
-                log.info(f"[ITER {iteration}] Saving Gaussians")
-                with self._pause("saving"):
-                    write.result()
+        saves = self._due(self._saves, after)
+        for iteration in saves:
+            with self._pause("saving"):
+                self.saver.begin(iteration)
+        if tests or is_last:
+            with self._pause("evaluating"):
+                report = partial(self.reporter.evaluate, tests[-1] if tests else None)
+                self.trainer.within_budget(report)
+                if is_last:
+                    self.floor.judge_end()
+        for iteration in saves:
+            log.info(f"[ITER {iteration}] Saving Gaussians")
+            with self._pause("saving"):
+                self.saver.wait() if is_last else self.saver.wait_for_extras()
 
     def _save_now(self) -> Path:
         iteration = self.trainer.iteration
         log.info(f"[ITER {iteration}] Saving Gaussians")
-        self._write_model(self._gaussians(iteration))
+        self.saver.begin(iteration)
+        self.saver.wait()
         return ply_path(self.folder, iteration)
-
-    def _gaussians(self, iteration: int) -> Snapshot:
-        state = self.trainer.state
-        self.trainer.stepper.release_scratch()  # or unpacking would be the run's peak of memory
-        return Snapshot(state.raw(CPU), state.sh_degree, iteration)
-
-    def _write_model(self, shard: Snapshot) -> None:
-        trainer, path = self.trainer, ply_path(self.folder, shard.iteration)
-        shard, count = self._finite(shard)
-        with in_pieces(shard.gaussians, trainer.team) as pieces:
-            if trainer.team.leads:
-                for extra in trainer.extras:
-                    extra.write(self.folder)
-                trainer.scene.write_cameras(self.folder, trainer.refined)
-                degree, antialiased = trainer.state.sh_degree, trainer.options.pipeline.antialiasing
-                write_pieces(path, map(RawGaussians._make, pieces), count, degree, antialiased)
-        self.saved_gaussians = count
 
     def _checkpoint(self, iteration: int, automatic: bool = False) -> None:
         trainer, state = self.trainer, self.trainer.state
@@ -261,6 +239,7 @@ class Loop:
             return
         log.info(f"[ITER {iteration}] Saving Checkpoint")
         with self._pause("saving"):
+            self.saver.wait()  # a run that resumes from here does not repeat an earlier save
             snapshot = Snapshot.of_state(
                 state,
                 active_sh_degree=trainer.sh_degree(state.step),
@@ -270,7 +249,7 @@ class Loop:
                 automatic=automatic,
             )
             path = checkpoint_path(self.folder, iteration)
-            snapshot = self._finite(snapshot)[0].collected(trainer.team, path)
+            snapshot = finite_part(snapshot, trainer)[0].collected(trainer.team, path)
             if not trainer.team.leads:
                 return
             write_checkpoint(
@@ -301,22 +280,6 @@ class Loop:
     def _due(self, iterations: list[int], after: int) -> list[int]:
         reached = self.trainer.iteration
         return [iteration for iteration in iterations if after < iteration <= reached]
-
-    def _finite(self, shard: Snapshot) -> tuple[Snapshot, int]:
-        """Drop non-finite Gaussians, and return the shard with the count left on all ranks.
-
-        Fails if none is left, or if an extra is not finite.
-        """
-        sound, steps = shard.finite(), [extra.step for extra in self.trainer.extras]
-        count, before = map(int, self.trainer.team.gather(sound.count, shard.count).sum(axis=1))
-        if count == 0 or not all(step.values.isfinite().all() for step in steps if step):
-            raise not_finite("model", shard.iteration)
-        if count < before:
-            log.warning(
-                f"{before - count:,} Gaussians are not finite at iteration "
-                f"{shard.iteration}, and are left out of the file."
-            )
-        return sound, count
 
     def _delete_automatic_checkpoints(self, before: int) -> None:
         start = self.trainer.options.run.start_checkpoint  # the user named it, so it stays

@@ -234,7 +234,7 @@ def _summary(loop: Loop, began: float) -> dict[str, Any]:
         "iterations": options.optimization.iterations,
         "train_views": len(trainer.scene.train_views),
         "test_views": len(trainer.scene.test_views),
-        "gaussians": loop.saved_gaussians,
+        "gaussians": loop.saver.gaussians,
         "loop_seconds": loop.timeline.loop_seconds(),
         "density_seconds": totals[DENSITY],
         "image_wait_seconds": float(peaks[2]),
