@@ -153,18 +153,22 @@ def write_pieces(
     """Write `count` Gaussians that arrive in pieces, as `write_gaussians` does."""
 
     def rows() -> Iterator[np.ndarray]:
-        start = 0
+        start, room = 0, np.empty((0, len(fields)), "<f4")
         for xyz, base, rest, *others in pieces:
-            channels_first = rest.transpose(1, 2).flatten(1)
-            columns = [xyz, torch.zeros_like(xyz), base[:, 0], channels_first, *others]
-            piece = torch.cat(columns, dim=1).float().cpu().numpy()
+            if len(room) < len(xyz):  # fresh memory costs more than filling it
+                room = np.empty((len(xyz), len(fields)), "<f4")
+            given = [xyz, base[:, 0], *rest.unbind(2), *others]
+            columns = [values.float().cpu().numpy() for values in given]
+            columns.insert(1, np.zeros_like(columns[0]))  # the normals
+            # In NumPy, since torch's threads would take the cores from a run that goes on.
+            piece = np.concatenate(columns, axis=1, out=room[: len(xyz)])
             if not np.isfinite(piece).all():
                 row, column = np.argwhere(~np.isfinite(piece))[0]
                 raise UserError(
                     f"{path} was not written: {fields[column]} of Gaussian {start + row} "
                     f"is {piece[row, column]}."
                 )
-            parts = [piece.astype("<f4", copy=False)]
+            parts = [piece]
             for table, kind in tables:
                 parts.append(table[start : start + len(xyz)].cpu().double().numpy().astype(kind))
             start += len(xyz)

@@ -6,6 +6,7 @@
 from arguments.parser import parse_flags
 from arguments.training import GROUPS, resolve
 from splatwright.commands import running
+from splatwright.commands.startup import gpu_index
 
 COMMON = """source_path model_path preset iterations resolution eval white_background appearance
     cap_max resume viewer device"""
@@ -17,6 +18,11 @@ def main(argv: list[str] | None = None) -> None:
     if not flags.get("resume"):
         resolve(flags)  # refuses flags that do not go together, before the wait for torch
     with running(flags=flags):
+        if flags.get("source_path") and not flags.get("dry_run") and gpu_index(flags) is not None:
+            from diff_gaussian_rasterization.backends import choose
+            from splatwright.training.warm_up import warm_up
+
+            warm_up(choose(flags.get("backend", "auto"), flags.get("device")))  # beside the imports
         from splatwright.training.run import train
 
         train(**flags)

@@ -15,7 +15,7 @@ from splatwright.training.trainer import Trainer, with_pixels
 POINTS = 20
 TIME_SHARE = 0.025  # of training time; a point that would exceed it is left out
 _PLANNED_SHARE = 0.015  # leaves room for what a point costs besides its views
-_STEPS_PER_VIEW = {"cuda": 10}  # about what scoring one costs; elsewhere 1
+_STEPS_PER_VIEW = {"cuda": 20}  # about what scoring one costs; elsewhere 1
 _SHORTEST_INTERVAL = 25  # iterations
 _MOST_BYTES = 64 << 20
 

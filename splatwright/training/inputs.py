@@ -64,7 +64,7 @@ class Inputs:
     budget: MemoryBudget
     placement: Placement
     start: Snapshot | None  # None for the scene's points, and once the trainer has taken it over
-    warmed: Future[None] | None  # done once the kernels are loaded; None in a dry run
+    warmed: Future[None] | None  # done once the kernels are loaded, if there are any to load
 
 
 def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
@@ -87,7 +87,7 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
     ply = _starting_ply(options)
     pool = ThreadPoolExecutor(1)  # the GPU comes up meanwhile
     measured = pool.submit(MemoryBudget, device, options.memory.vram_budget)
-    warmed = None if options.run.dry_run else pool.submit(warm_up, choice)
+    warmed = None if options.run.dry_run else warm_up(choice)
     pool.shutdown(wait=False)
     scene = load_scene(
         Namespace(**asdict(model)),

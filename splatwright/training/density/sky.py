@@ -188,8 +188,8 @@ def _look(
     is_like[1:] &= abs(np.diff(colors, axis=1)).max(0) < _EDGE
     is_like[:, 1:] &= abs(np.diff(colors, axis=2)).max(0) < _EDGE
     is_like = _shrunk(is_like)
-    if not is_like.any():
-        return photo, is_like, is_like
+    if not (is_hidden.any() or is_like[[0, -1]].any() or is_like[:, [0, -1]].any()):
+        return photo, np.zeros_like(is_like), np.zeros_like(is_like)
 
     x = (np.arange(camera.width) + 0.5 - camera.cx) / camera.fx
     y = (np.arange(camera.height) + 0.5 - camera.cy) / camera.fy
@@ -199,11 +199,13 @@ def _look(
     padded = np.pad(heights, 1, mode="reflect", reflect_type="odd")
     rises = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
     rims: tuple[Any, ...] = np.s_[0, :], np.s_[-1, :], np.s_[:, 0], np.s_[:, -1]
-    is_top, steepest = np.zeros_like(is_like), np.argmax(rises, axis=0)
+    is_top = np.zeros_like(is_like)
     for side, rim in enumerate(rims):
-        is_top[rim] |= steepest[rim] == side
-    is_top |= ~_shrunk(_shrunk(_shrunk(~_spread(is_top, is_hidden))))  # past a blank border
-    is_open = _spread(is_top, is_like)
+        is_top[rim] |= np.argmax([rise[rim] for rise in rises], axis=0) == side
+    if is_hidden.any():  # past a blank border
+        is_top |= ~_shrunk(_shrunk(_shrunk(~_spread(is_top, is_hidden))))
+    if not (is_open := _spread(is_top, is_like)).any():
+        return photo, is_open, is_open
     skyline = _skyline(*_bearings(axes @ (points - view.position).T))
     is_wall = _spread(heights < _HORIZON, is_open) | (is_open & (heights < skyline[sectors]))
     return photo, is_open & ~is_wall, is_wall

@@ -49,7 +49,9 @@ def load_cubins(architecture: int, modules: Sequence[str] = ()) -> dict[str, byt
         )
     sources, older = _sources(), os.environ.get("SPLATWRIGHT_PTX")
     target = f"compute_{older}" if older else f"sm_{architecture}"
-    key = hashlib.sha256(repr((sources, _OPTIONS, target, _version())).encode()).hexdigest()
+    # Torch brings NVRTC, whose own version would cost 0.1 s to load.
+    facts = (sources, _OPTIONS, target, torch.__version__, torch.version.cuda)
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def load(module: str) -> bytes:
         path = cache_folder() / f"{Path(module).stem}-{target}-{key[:24]}.cubin"
