@@ -5,10 +5,9 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from arguments.command import killed_by_ctrl_c
@@ -33,35 +32,12 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     # The import makes many objects and frees few. Frozen, they slow no later collection or exit.
     gc.disable()
     try:
-        # Rules for tracing, a quarter of the import. No command has tensors without data.
-        with killed_by_ctrl_c(), postponed("torch._meta_registrations"):
+        with killed_by_ctrl_c():
             import_module("torch")
     finally:
         gc.freeze()
         gc.enable()
     _skip_destructors()
-
-
-@contextmanager
-def postponed(name: str) -> Iterator[None]:
-    """Leave a module out of this block's imports, unless they use one of its names."""
-
-    def withdraw() -> None:
-        if sys.modules.get(name) is stand_in:
-            del sys.modules[name]
-
-    def real(attribute: str) -> object:
-        if attribute.startswith("__"):  # `inspect` asks every module for its file
-            raise AttributeError(attribute)
-        withdraw()
-        return getattr(import_module(name), attribute)
-
-    sys.modules[name] = stand_in = ModuleType(name)
-    vars(stand_in)["__getattr__"] = real
-    try:
-        yield
-    finally:
-        withdraw()
 
 
 def gpu_index(flags: Mapping[str, Any]) -> int | None:

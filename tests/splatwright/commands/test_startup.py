@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from splatwright.commands.startup import gpu_index, postponed
+from splatwright.commands.startup import gpu_index
 
 
 @pytest.mark.parametrize(
@@ -69,21 +68,3 @@ def test_the_quick_exit_keeps_the_status_and_what_was_written(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, "by Python\n")
     assert (tmp_path / "file").read_text() == "by C"
-
-
-@pytest.mark.parametrize(
-    ("user", "is_loaded"), [("import heavy", False), ("from heavy import answer", True)]
-)
-def test_a_postponed_module_loads_only_for_its_names(tmp_path, monkeypatch, user, is_loaded):
-    (tmp_path / "heavy.py").write_text("answer = 42")
-    (tmp_path / "heavy_user.py").write_text(user)
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        with postponed("heavy"):
-            module = import_module("heavy_user")
-        assert ("heavy" in sys.modules) == is_loaded
-        assert (module if is_loaded else module.heavy).answer == 42
-        assert import_module("heavy").__file__ == str(tmp_path / "heavy.py")
-    finally:
-        for name in ("heavy", "heavy_user"):
-            sys.modules.pop(name, None)
