@@ -73,6 +73,7 @@ class Appearances:
         self._poses = pose_keys(self._views, self._length)
         self._own_readings = self._readings_of(self._views)
         self._latest: tuple[View | None, list[float]] = None, []
+        self._foreseen: dict[str, np.ndarray] = {}
 
     def shown(self, view: View, frame: Frame) -> Tensor:
         """Return the frame in the view's appearance. If the photo has alpha, so must the frame."""
@@ -87,15 +88,29 @@ class Appearances:
         if view.name in self._indices:
             values = self._rows[self._indices[view.name]].copy()
         else:
-            stops = np.nan_to_num(exif_stops([view]) - self._usual_stops)
-            view, values = self._held_out.get(view.name, view), np.zeros(TERMS)
-            values[OF_PHOTO] = (self._clues([view], stops)[0] * self._factors).sum(axis=1)
-            values[OF_PHOTO] = values.clip(self._rows.min(axis=0), self._rows.max(axis=0))[OF_PHOTO]
+            foreseen = self._foreseen.get(view.name)
+            values = self._predicted([view])[0] if foreseen is None else foreseen.copy()
+        values[0] += vignetting_offset(self._held_out.get(view.name, view), values)
+        return [*map(float, values)]
+
+    def foresee(self, views: Iterable[View]) -> None:
+        """Predict for these views together, which costs little more than for one."""
+        others = [view for view in views if view.name not in self._indices]
+        for start in range(0, len(others), _TRIAL_VIEWS):
+            some = others[start : start + _TRIAL_VIEWS]
+            self._foreseen.update(zip((v.name for v in some), self._predicted(some), strict=True))
+
+    def _predicted(self, views: Sequence[View]) -> np.ndarray:
+        stops = np.nan_to_num(exif_stops(views) - self._usual_stops)
+        views = [self._held_out.get(view.name, view) for view in views]
+        values, seen = np.zeros((len(views), TERMS)), self._rows[:, OF_PHOTO]
+        terms = (self._clues(views, stops) * self._factors).sum(axis=2)
+        values[:, OF_PHOTO] = terms.clip(seen.min(axis=0), seen.max(axis=0))
+        for view, own in zip(views, values, strict=True):
             alike = (row for row, other in enumerate(self._views) if _is_same_lens(view, other))
             if (row := next(alike, None)) is not None:
-                values[VIGNETTING] = self._rows[row, VIGNETTING]
-        values[0] += vignetting_offset(view, values)
-        return [*map(float, values)]
+                own[VIGNETTING] = self._rows[row, VIGNETTING]
+        return values
 
     @cached_property
     def _relative_stops(self) -> np.ndarray:

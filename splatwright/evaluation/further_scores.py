@@ -18,6 +18,7 @@ from splatwright.evaluation.views import Comparison, Shown
 FURTHER_SCORES = ("PSNR_ply", "PSNR_fitted")
 
 _MOST_MOVES, _LEAST_GAIN = 12, 0.02  # in dB
+_LEAST_PROMISE = 0.003  # share of the error; a move that would remove less is not worth a render
 _DAMPING = 1e-4
 _FITTED_ROWS = 256
 
@@ -48,11 +49,13 @@ def further_scores(
     latest = compared(pinhole)
     bare, best = score(latest.frame.color), score(latest.image)
     for _ in range(_MOST_MOVES):
-        curvature, pull, _ = Equations.of(pose_sums(latest).cpu().double().numpy())
+        curvature, pull, error = Equations.of(pose_sums(latest).cpu().double().numpy())
         curvature = curvature[POSE, POSE]
         if not (np.isfinite(curvature).all() and curvature.diagonal().all()):
             break
         step = np.linalg.solve(curvature * (1 + _DAMPING * np.eye(6)), pull[POSE])
+        if step @ pull[POSE] < _LEAST_PROMISE * error:
+            break
         pinhole = corrected(pinhole, np.r_[step, 0])
         latest, before = compared(pinhole), best
         best = max(best, score(latest.image))

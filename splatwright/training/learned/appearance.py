@@ -40,6 +40,7 @@ from splatwright.training.schedule import Schedule
 
 DOUBTS = (0.06, 0.012, 0.03, 0.08)  # by group; see `believed`
 VIGNETTING_DOUBT = 0.012  # after 1,000 images; it grows, since a sharper model shows more bias
+DOUBTED_IMAGES = 30_000  # a longer run's doubt grows more slowly, or it would erase real vignetting
 DAMPING = 0.01  # of a step, as a share of the exposure's curvature
 LONGEST_STEP, LARGEST_VALUE = 0.5, 3.0
 LEAST_VALUE = 0.01  # below it, the step is spared the work
@@ -99,7 +100,8 @@ class Appearance(Fitted):
         firmness = curvature[:, VIGNETTING, VIGNETTING] - coupling * coupling.mT * scale
         firmness += DAMPING / 10 * scale * np.eye(2)
         pull = pull[:, VIGNETTING] - coupling[..., 0] * pull[:, EXPOSURE]
-        doubt = VIGNETTING_DOUBT * np.sqrt(max(images / 1000, 1))
+        pace = min(DOUBTED_IMAGES / self._schedule.iterations, 1)
+        doubt = VIGNETTING_DOUBT * np.sqrt(max(pace * images / 1000, 1))
         for kind, first in enumerate(self._firsts):
             rows = self._kinds == kind
             joint, left = firmness[rows].sum(axis=0)[None], error[rows].sum()[None]
@@ -162,10 +164,11 @@ class Appearance(Fitted):
 
     def take_model(self, renderer: Renderer, views: Iterable[View]) -> None:
         if self.step:
-            self._readings, self._shown = {}, None
+            views, self._readings, self._shown = list(views), {}, None
             if self._of_photos(self.step.values.numpy())[:, 0].std() > METERED:
                 with suppress(torch.cuda.OutOfMemoryError):  # which must not cost the save
                     self._readings = meter_readings(renderer, views, self._schedule.background)
+            self._appearances().foresee(views)
 
     def scored_image(self, view: View, frame: Frame) -> torch.Tensor:
         return self._appearances().shown(view, frame) if self.step else frame.color

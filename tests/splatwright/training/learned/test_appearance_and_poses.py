@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 from arguments.training import resolve
 from diff_gaussian_rasterization.appearance import TERMS, apply_appearance
 from diff_gaussian_rasterization.backends import choose
+from diff_gaussian_rasterization.fitting import Equations
 from diff_gaussian_rasterization.poses import corrected_poses
 from scene.errors import UserError
 from scene.images.decoding import read_header
@@ -297,6 +298,22 @@ def test_no_pattern_of_tones_grows_where_the_gaussians_follow_it(trained):
         appearance._give_back(terms, 0.7)
         spreads.append(terms[:, 3:].std())
     assert (np.diff(spreads) < 0).all()
+
+
+def test_a_long_run_ends_with_the_vignetting_of_a_usual_one(trained):
+    views, found = cameras_in(trained[0]), []
+    curvature = np.tile(np.eye(15), (len(views), 1, 1))
+    for iterations in (30_000, 120_000):
+        options = resolve({"preset": "auto", "iterations": iterations})
+        schedule = Schedule(options.optimization, 1, False)
+        appearance = Appearance(options, views, schedule, torch.device("cpu"))
+        values = np.zeros((len(views), 15))
+        for _ in range(20):  # photos whose corners are darker by 0.2 stops
+            pull = (-0.2 * np.eye(15)[13] - values) * (np.arange(15) >= 13)
+            error = np.full(len(views), 0.15)
+            appearance.solve(values, Equations(curvature, pull, error), iterations)
+        found.append(values[0, 13])
+    assert found[0] < -0.15 and found[1] == pytest.approx(found[0])
 
 
 def test_vignetting_has_a_mean_gain_of_one(trained):
