@@ -6,8 +6,9 @@ from arguments.option import option, original
 from arguments.presets import STRATEGY_VALUES
 
 MAX_ITERATIONS = 10_000_000
-# Shares of the run. The rest fits all Gaussians at once, as viewers draw them.
-_WHOLE_MODEL_FROM, _WHOLE_ENSEMBLE_FROM = 0.9, 0.9
+_WHOLE_MODEL_FROM = (
+    0.9  # share of the run; the rest fits all Gaussians at once, as viewers draw them
+)
 
 
 @dataclass(frozen=True)
@@ -168,8 +169,7 @@ class OptimizationOptions:
     @property
     def dropout_end(self) -> int:
         """The iteration after which no step leaves Gaussians out."""
-        share = _WHOLE_ENSEMBLE_FROM if self.ensemble > 1 else _WHOLE_MODEL_FROM
-        return int(share * self.iterations)
+        return int(_WHOLE_MODEL_FROM * self.iterations)
 
     @property
     def turns(self) -> range:
