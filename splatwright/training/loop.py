@@ -224,7 +224,9 @@ class Loop:
         for iteration in saves:
             log.info(f"[ITER {iteration}] Saving Gaussians")
             with self._pause("saving"):
-                self.saver.wait() if is_last else self.saver.wait_for_extras()
+                self.saver.wait_for_extras()
+                if is_last:
+                    self.saver.wait()
 
     def _save_now(self) -> Path:
         iteration = self.trainer.iteration
