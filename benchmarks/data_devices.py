@@ -26,7 +26,7 @@ from benchmarks.runs import (
     train_here,
 )
 from benchmarks.scenes import POINTS_FILE, Photo, write_photos
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.geometry import evenly_chosen, resized
 from scene.images.photos import decode, layout_of
 from scene.limits import MIB

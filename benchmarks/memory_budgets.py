@@ -57,7 +57,7 @@ def plan(scene: Path, preset: str, budget: str) -> tuple[int, str]:
     flags = {"source_path": scene, "preset": preset, "eval": True, "dry_run": True}
     flags |= {"vram_budget": parse_size(budget)} if budget != UNLIMITED else {}
     with showing_log(logging.ERROR):
-        inputs = check_inputs(resolve(flags), OwnCode(None, None, None, 1), ALONE)
+        inputs = check_inputs(resolve(flags), OwnCode(), ALONE)
     return inputs.strategy.expected_count(), inputs.placement.name
 
 

@@ -28,7 +28,7 @@ from diff_gaussian_rasterization.fused.frames import Frame
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.sh import Y0, rgb_to_sh
 from diff_gaussian_rasterization.views import PinholeView
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.geometry import looking_at, resized
 
 Photo = tuple[PinholeView, np.ndarray]  # a camera, and its uint8 pixels [H, W, 3]

@@ -1,10 +1,12 @@
 """The backdrop of a model with a sky: equal, opaque balls on a far sphere around the cameras."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from diff_gaussian_rasterization.fused.raw import RawGaussians
+if TYPE_CHECKING:
+    from diff_gaussian_rasterization.fused.raw import RawGaussians
 
 SPACING = math.radians(4)
 WIDTH = 0.8 * SPACING  # a ball's scale, as a share of its distance: together they leave no gap
@@ -28,7 +30,7 @@ def directions(up: np.ndarray) -> np.ndarray:
     return np.asarray(heights * up + np.sqrt(1 - heights**2) * level)
 
 
-def find(raw: RawGaussians) -> tuple[np.ndarray, np.ndarray]:
+def find(raw: "RawGaussians") -> tuple[np.ndarray, np.ndarray]:
     """Return masks [N] of the backdrop, if the model has one, and of all that is nearly as far.
 
     It is known by its shape alone, so also in a file that was turned, scaled or packed.

@@ -24,7 +24,8 @@ from diff_gaussian_rasterization.geometry import (
 from diff_gaussian_rasterization.sparse_adam import SparseGaussianAdam
 from scene.errors import UserError
 from scene.formats.ply import gaussian_fields, read_attributes, read_gaussians, write_gaussians
-from scene.loading.start import distinct_rows, initial_gaussians
+from scene.loading.gaussians import initial_gaussians
+from scene.loading.start import distinct_rows
 from scene.schedules import HIGHER_SH_SLOWDOWN, get_expon_lr_func
 from scene.storage.model_folder import EXPOSURE_FILE, read_exposures
 

@@ -24,3 +24,12 @@ def format_of(path: str | Path) -> str:
         f"{path} is not named as a splat file: it must end in {endings}, or be a folder's "
         f"{indices}."
     )
+
+
+def splat_file_at(path: Path) -> Path | None:
+    """Return `path` if it is a file, and the index if it is the folder of a SOG."""
+    path = path.expanduser()
+    indices = (
+        [] if (path / "point_cloud").is_dir() else [name for name in ENDINGS if name[0] != "."]
+    )
+    return next(filter(Path.is_file, [path, *(path / name for name in indices)]), None)

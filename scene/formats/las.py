@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from scene.errors import UserError
-from scene.formats.ply import GREY, as_levels
+from scene.formats.ply_elements import GREY, as_levels
 from scene.limits import MAX_POINTS, check_limit
 from scene.storage.text import open_input
 

@@ -10,7 +10,7 @@ import torch
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.machine import usable_cores
 from scene.errors import UserError
-from scene.formats.ply import MAX_GAUSSIANS
+from scene.formats.ply_elements import MAX_GAUSSIANS
 from scene.limits import format_size
 from scene.storage.system import available_ram, in_threads
 

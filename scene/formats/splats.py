@@ -10,7 +10,17 @@ import torch
 
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from scene.errors import UserError
-from scene.formats import compressed_ply, gltf, page, ply, sog, splat, spz, streamed_sog
+from scene.formats import (
+    compressed_ply,
+    gltf,
+    page,
+    ply,
+    ply_elements,
+    sog,
+    splat,
+    spz,
+    streamed_sog,
+)
 from scene.formats import format_of as format_of
 from scene.formats.packing import LOG_SCALE_LIMIT, Columns, keep_rows, map_pieces
 from scene.storage.files import Manifest, check_output
@@ -31,7 +41,7 @@ class Format(NamedTuple):
 
 def _read_either_ply(path: Path) -> RawGaussians:
     """Read a plain or a compressed PLY by its content: compressed ones often end in .ply."""
-    elements = ply.read_elements(path)
+    elements = ply_elements.read_elements(path)
     if compressed_ply.is_compressed(elements):
         return compressed_ply.decode_compressed_ply(path, elements)
     del elements
@@ -63,15 +73,6 @@ FORMATS = {
         streamed_sog.PART_PATTERNS,
     ),
 }
-
-
-def splat_file_at(path: Path) -> Path | None:
-    """Return `path` if it is a file, and the index if it is the folder of a SOG."""
-    path = path.expanduser()
-    indices = (
-        [] if (path / "point_cloud").is_dir() else [name for name in FORMATS if name[0] != "."]
-    )
-    return next(filter(Path.is_file, [path, *(path / name for name in indices)]), None)
 
 
 def files_of(path: Path) -> list[Path]:

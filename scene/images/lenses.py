@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch.nn.functional import grid_sample
 
 from scene.errors import UserError
 from scene.limits import MAX_MAGNITUDE, check_size
@@ -232,6 +230,9 @@ class Warp:
 
     def sample(self, plane: np.ndarray, mode: Literal["bicubic", "nearest"]) -> np.ndarray:
         """One plane of the photo as the target sees it, in float32."""
+        import torch
+        from torch.nn.functional import grid_sample
+
         values = torch.from_numpy(plane.astype(np.float32))[None, None]
         grid = torch.from_numpy(_maps(self)[0])[None]
         return grid_sample(values, grid, mode, "border", align_corners=False)[0, 0].numpy()

@@ -7,9 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import PIL
-import torch
 from PIL import Image, ImageChops
-from torch.nn.functional import interpolate
 from tqdm import tqdm
 
 from diff_gaussian_rasterization.machine import usable_cores
@@ -137,6 +135,18 @@ def decoded(views: Sequence[View], description: str | None = None) -> Iterator[n
     return map_views(lambda index: decode(views[index]), views, description, lead=1)
 
 
+def decode_into(
+    block: np.ndarray, views: Sequence[View], table: TargetOffsets, description: str | None = None
+) -> Iterator[np.ndarray]:
+    """As `decoded`, with each target in its place in the block."""
+    return map_views(lambda i: decode(views[i], block[table.span(i)]), views, description)
+
+
+def needs_torch(view: View) -> bool:
+    """Whether decoding the view imports it."""
+    return view.lens.model != "PINHOLE" or bool(view.depth or (view.mask and view.mask.lens))
+
+
 def map_views(
     work: Callable[[int], Result], views: Sequence[View], description: str | None, lead: int = 4
 ) -> Iterator[Result]:
@@ -202,6 +212,9 @@ def resize_photo(photo: Image.Image, size: Size, keep: np.ndarray | None = None)
 
 def resize_depth(depth: np.ndarray, size: Size) -> np.ndarray:
     """Resize bilinearly without antialiasing, as the original does. Negative values become 0."""
+    import torch
+    from torch.nn.functional import interpolate
+
     values = torch.from_numpy(np.nan_to_num(depth.astype(np.float32), posinf=0, neginf=0))
     resized = interpolate(values[None, None], size[::-1], mode="bilinear", align_corners=False)
     return np.asarray(resized[0, 0].clamp(min=0).numpy())

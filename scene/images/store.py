@@ -25,10 +25,20 @@ class ImageStore:
 
     pool: Tensor  # uint8, on the training device
 
-    def __init__(self, placement: Placement, order: Order, progress: bool = True) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        order: Order,
+        progress: bool = True,
+        decoded: np.ndarray | None = None,
+    ) -> None:
+        """`decoded` is whole pages that begin with all the targets, if they are in RAM already."""
         self._order, self._progress = order, progress
         self._planner, self._files = placement.planner, ExitStack()
-        self._open(placement)
+        block = None
+        if placement.holder and decoded is not None:
+            block = torch.from_numpy(decoded[: self._planner.table.nbytes]).to(placement.holder)
+        self._open(placement, block)
 
     def __enter__(self) -> Self:
         return self
@@ -94,14 +104,13 @@ class ImageStore:
         return torch.empty(size, dtype=torch.uint8, device=placement.holder)
 
     def _decode_all(self, block: Tensor) -> Tensor:
-        views, span = self._planner.views, self._planner.table.span
+        views, table = self._planner.views, self._planner.table
         description = "Decoding images" if self._progress else None
         if block.is_cpu:
-            pixels = block.numpy()
-            list(photos.map_views(lambda i: self._decode(i, pixels[span(i)]), views, description))
+            list(photos.decode_into(block.numpy(), views, table, description))
         else:
             for index, target in enumerate(photos.decoded(views, description)):
-                block[span(index)].copy_(torch.from_numpy(target))
+                block[table.span(index)].copy_(torch.from_numpy(target))
         return block
 
     def _decode(self, index: int, target: np.ndarray) -> None:

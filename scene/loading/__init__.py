@@ -3,6 +3,8 @@
 A reader gives the views. `interpretation` completes and corrects them, afresh or as an earlier run
 did. They get their sizes, are checked against that run's `record`, and are moved into the
 coordinates that a `survey` of the `start` chooses.
+
+Torch is imported only where a scene needs it, so that most can be read while it loads.
 """
 
 import os
@@ -12,21 +14,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from diff_gaussian_rasterization.fused.raw import RawGaussians
 from diff_gaussian_rasterization.machine import without_garbage_collection
 from diff_gaussian_rasterization.views import DEFAULT_NEAR
 from scene.errors import UserError
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.images.lenses import PANORAMA
 from scene.limits import check_size
 from scene.loading import survey
 from scene.loading.interpretation import Interpreter
 from scene.loading.record import Record, Use, follow_record, recorded_reading
-from scene.loading.start import filled_start, fitted_gaussians, in_some_frame
+from scene.loading.start import filled_start, in_some_frame
 from scene.readers import read_dataset, unpacked
 from scene.readers.cameras_json import read_refined, write_views
 from scene.readers.conversion import caveat_of
@@ -35,6 +36,9 @@ from scene.storage.files import atomic_write, check_output
 from scene.storage.model_folder import ORIGIN_FILE, read_coordinates, write_coordinates
 from scene.storage.text import open_input
 from scene.view import Half, Size, View
+
+if TYPE_CHECKING:
+    from diff_gaussian_rasterization.fused.raw import RawGaussians
 
 AUTOMATIC, AUTOMATIC_WIDTH = -1, 1600
 _DIVISORS = (1, 2, 4, 8)
@@ -85,11 +89,16 @@ class LoadedScene:
     colors: np.ndarray  # [N, 3] float32, 0 to 1
     points_path: Path | None  # None for random points
     points_are_whole_ply: bool
-    start_gaussians: RawGaussians | None  # on the CPU, if the start is a splat file
+    start_gaussians: "RawGaussians | None"  # on the CPU, if the start is a splat file
     start_is_antialiased: bool
     caveat: str = ""  # the warning that a partial scene gets; it is among `warnings` too
 
-    def write_inputs(self, model_path: str | Path, refined: Refine = lambda view: view) -> None:
+    def write_inputs(
+        self,
+        model_path: str | Path,
+        refined: Refine = lambda view: view,
+        record: Record | None = None,
+    ) -> None:
         """Write input.ply, cameras.json, trained_on.json, and origin.json if it is needed."""
         target = Path(model_path, "input.ply")
         check_output(target.with_name("cameras.json"), overwrite=True, inputs=[self.path])
@@ -100,7 +109,7 @@ class LoadedScene:
             write_points(target, self.points, np.rint(255 * self.colors))
         self.write_cameras(model_path, refined)
         write_coordinates(model_path, self.origin, self.near)
-        self.record().write(model_path)
+        (record or self.record()).write(model_path)
 
     def write_cameras(self, model_path: str | Path, refined: Refine) -> None:
         views = map(refined, self.test_views + self.train_views)
@@ -216,6 +225,10 @@ def load_scene(
         return view
 
     points = np.subtract(start.xyz, origin, out=np.empty(start.xyz.shape, np.float32))
+    if trained := start.gaussians:
+        from scene.loading.gaussians import fitted_gaussians
+
+        trained = fitted_gaussians(trained, points, options.sh_degree)
     return LoadedScene(
         dataset.path,
         [placed(view, "right") for view in train],
@@ -230,7 +243,7 @@ def load_scene(
         start.rgb / np.float32(255),
         start.path,
         start.whole_ply and not origin.any(),
-        start.gaussians and fitted_gaussians(start.gaussians, points, options.sh_degree),
+        trained,
         start.antialiased,
         caveat,
     )

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
-from torch.nn.functional import grid_sample
 
 from scene.errors import UserError
 from scene.loading.evidence import Evidence, Pair, Thumbnail
@@ -270,8 +268,8 @@ class Judge:
             _, places, depths = nearest_in_sight(view.rotation, view.position, lens, xyz, np.inf)
             local = (matches.points[sound] - view.position) @ view.rotation
             corners = local[:, :2] / local[:, 2:] * (lens.fx, lens.fy) + (lens.cx, lens.cy)
-            apart = torch.cdist(torch.from_numpy(corners), torch.from_numpy(places)).numpy()
-            corner, point = np.nonzero(apart < 0.03 * max(lens.size))
+            is_near = _squared_distances(corners, places) < (0.03 * max(lens.size)) ** 2
+            corner, point = np.nonzero(is_near)
             misses = np.full(len(corners), np.inf)
             np.minimum.at(misses, corner, np.abs(np.log(depths[point] / local[corner, 2])))
             # A lone point near a corner may well lie on another surface.
@@ -323,20 +321,36 @@ def _is_measured(xyz: np.ndarray, colors: np.ndarray) -> bool:
 
     A cloud of random points is a fair start, and agrees with no photo.
     """
-    points = torch.from_numpy(xyz - np.median(xyz, axis=0))
-    near = torch.cdist(points[:: len(xyz) // 200 + 1], points).topk(10, largest=False)[1].numpy()
+    points = xyz - np.median(xyz, axis=0)
+    near = _squared_distances(points[:: len(xyz) // 200 + 1], points).argpartition(9)[:, :10]
     if _vary(colors) and colors[near].var(axis=1).mean() < 0.7 * colors.var(axis=0).mean():
         return True
     spreads = np.linalg.svdvals(xyz[near] - xyz[near].mean(axis=1, keepdims=True))
     return bool(np.median(spreads[:, 2] / np.maximum(spreads[:, 0], 1e-300)) < 0.35)
 
 
+def _squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[M, N], from each of the first points to each of the second."""
+    squares = -2 * first @ second.T
+    squares += np.square(first).sum(axis=1, keepdims=True)
+    squares += np.square(second).sum(axis=1)
+    return np.asarray(squares)
+
+
 def _colors_at(thumbnail: Thumbnail, places: np.ndarray) -> np.ndarray:
     """[K, N, 2] places to their colours [K, N, 3], less the mean of each N."""
-    grid = torch.from_numpy(2 * places / thumbnail.lens.size - 1).float()[None]
-    image = torch.from_numpy(thumbnail.pixels).permute(2, 0, 1)[None]
-    colors = grid_sample(image, grid, "bilinear", "border", False)[0].permute(1, 2, 0).numpy()
-    return np.asarray(colors - colors.mean(axis=1, keepdims=True))
+    width, height = thumbnail.lens.size
+    x, y = np.ascontiguousarray(np.moveaxis(places - 0.5, 2, 0), np.float32)
+    x, y = x.clip(0, width - 1), y.clip(0, height - 1)
+    left, top = np.floor(x), np.floor(y)
+    first = (top * width + left).astype(int)
+    # Past the last column or row the weight is 0, so any pixel will do.
+    around = np.stack([first, first + 1, first + width, first + width + 1])
+    taken = thumbnail.pixels.reshape(-1, 3).take(around, axis=0, mode="clip")
+    a, b, c, d = np.ascontiguousarray(np.moveaxis(taken, 3, 1))
+    upper, lower = a + (x - left) * (b - a), c + (x - left) * (d - c)
+    colors = upper + (y - top) * (lower - upper)
+    return np.moveaxis(colors - colors.mean(axis=2, keepdims=True), 0, 2)
 
 
 def _likeness(thumbnail: Thumbnail, places: np.ndarray, colors: np.ndarray) -> float:

@@ -2,17 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
-from diff_gaussian_rasterization.fused.raw import RawGaussians
-from diff_gaussian_rasterization.neighbours import mean_squared_neighbour_distance
-from diff_gaussian_rasterization.sh import rgb_to_sh, sh_to_rgb
-from scene import edits
 from scene.errors import UserError
-from scene.formats import las, ply, splats
+from scene.formats import las, ply_elements, splat_file_at
 from scene.geometry import nearest_to_axes
 from scene.limits import MAX_MAGNITUDE
 from scene.loading.survey import depths_in, extent_of, sightings
@@ -21,9 +16,10 @@ from scene.readers.exports import head_of
 from scene.storage.model_folder import read_ply_origin
 from scene.view import View
 
+if TYPE_CHECKING:
+    from diff_gaussian_rasterization.fused.raw import RawGaussians
+
 RANDOM_POINTS, _BLENDER_CUBE = 100_000, 1.3
-INITIAL_OPACITY = 0.1
-MIN_INITIAL_VARIANCE = 1e-7
 _FEWEST_POINTS = 4  # a Gaussian's first size comes from its three nearest neighbours
 # COLMAP lists up to 5% of its points twice, and the published recipe starts from them all.
 _USUAL_REPEATS, _USUAL_SIZELESS = 0.1, 0.005  # shares of the rows
@@ -35,7 +31,7 @@ class Start(NamedTuple):
     rgb: np.ndarray  # [N, 3] uint8
     path: Path | None = None  # None for random points
     whole_ply: bool = False  # the points are exactly those of the PLY at `path`
-    gaussians: RawGaussians | None = None  # of a splat file; `xyz` supersedes their positions
+    gaussians: "RawGaussians | None" = None  # of a splat file; `xyz` supersedes their positions
     antialiased: bool = False  # as that file says
 
 
@@ -69,19 +65,22 @@ def filled_start(start: Start, dataset: Dataset, warnings: list[str]) -> Start:
             f"{f'{start.path} has {len(start.xyz)} points' if start.path else lack}. "
             f"Starting from {len(extra):,} random points, which lowers quality."
         )
-    grey = np.full(extra.shape, ply.GREY, np.uint8)
+    grey = np.full(extra.shape, ply_elements.GREY, np.uint8)
     return Start(np.concatenate([start.xyz, extra]), np.concatenate([start.rgb, grey]))
 
 
 def read_start(path: Path, warnings: list[str]) -> Start:
     """Read a point cloud, or a splat file of any format with all its values."""
-    path, whole_ply, trained, antialiased = splats.splat_file_at(path) or path, False, None, False
+    path, whole_ply, trained, antialiased = splat_file_at(path) or path, False, None, False
     is_ply = path.suffix.lower() == ".ply" or head_of(path).startswith(b"ply")
     if path.suffix.lower() in las.SUFFIXES:
         xyz, rgb = las.read_points(path)
-    elif is_ply and not ply.holds_gaussians(path):
-        (xyz, rgb), whole_ply = ply.read_points(path), True
+    elif is_ply and not ply_elements.holds_gaussians(path):
+        (xyz, rgb), whole_ply = ply_elements.read_points(path), True
     else:
+        from diff_gaussian_rasterization.sh import sh_to_rgb
+        from scene.formats import ply, splats
+
         trained = splats.load_splats(path, ".ply" if is_ply else None)
         if not len(trained.xyz):
             raise UserError(f"{path} holds no finite Gaussian.")
@@ -118,17 +117,12 @@ def transformed(start: Start, rows: list[float] | None) -> Start:
         return start
     matrix = np.reshape(rows, (3, 3))
     if start.gaussians:
+        from scene import edits
+
         scale = abs(np.linalg.det(matrix)) ** (1 / 3)
         edits.rotate(start.gaussians, matrix / scale)
         start.gaussians.scaling.add_(np.log(scale))
     return start._replace(xyz=start.xyz @ matrix.T, whole_ply=False)
-
-
-def fitted_gaussians(raw: RawGaussians, xyz: np.ndarray, sh_degree: int | None) -> RawGaussians:
-    """The Gaussians at other positions, with SH bands cut or added as zeros up to `sh_degree`."""
-    missing = 0 if sh_degree is None else (sh_degree + 1) ** 2 - 1 - raw.features_rest.shape[1]
-    rest = torch.nn.functional.pad(raw.features_rest, (0, 0, 0, missing))
-    return raw._replace(xyz=torch.tensor(xyz, device=raw.xyz.device), features_rest=rest)
 
 
 def distinct_rows(xyz: np.ndarray) -> np.ndarray | slice:
@@ -140,10 +134,10 @@ def distinct_rows(xyz: np.ndarray) -> np.ndarray | slice:
         return slice(None)
     # In so thin a sample few copies meet, so it shows how far apart distinct points are.
     picked = np.random.default_rng(0).integers(len(xyz), size=len(xyz) // 64 + 16)
-    sample = torch.from_numpy(xyz[picked]).double()
-    gaps = torch.cdist(sample[:128], sample, compute_mode="donot_use_mm_for_euclid_dist")
-    gaps = gaps.kthvalue(4).values
-    width = float(gaps[gaps > 0].quantile(0.1)) / 150 if (gaps > 0).any() else 1e-9
+    sample = np.array(xyz[picked].T, np.float64, order="C")
+    squares = (np.square(sample - point[:, None]).sum(axis=0) for point in sample.T[:128])
+    gaps = np.sqrt([np.partition(row, 3)[3] for row in squares])
+    width = float(np.quantile(gaps[gaps > 0], 0.1)) / 150 if (gaps > 0).any() else 1e-9
 
     def cells(points: np.ndarray, shift: float) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -169,7 +163,7 @@ def _cleaned(start: Start, warnings: list[str]) -> Start:
         if trained and not usable.any():
             raise UserError(f"{path} holds no finite Gaussian.")
         warnings.append(f"{path}: dropped {dropped} of {len(xyz)} points that are not finite.")
-        kept = trained and trained.map(lambda values: values[torch.from_numpy(usable)])
+        kept = trained and trained.map(lambda values: values[usable])
         start = start._replace(xyz=xyz[usable], rgb=rgb[usable], whole_ply=False, gaussians=kept)
     if trained or isinstance(rows := distinct_rows(start.xyz), slice):
         return start
@@ -202,28 +196,3 @@ def _random_points(views: Sequence[View]) -> np.ndarray:
     depths = nearest * (farthest / nearest) ** random.random((count, 1))
     local = np.column_stack([on_plane, np.ones(count)]) * depths
     return np.asarray(positions[chosen] + np.einsum("nij,nj->ni", rotations[chosen], local))
-
-
-def initial_gaussians(
-    points: np.ndarray,
-    colors: np.ndarray,
-    sh_degree: int,
-    device: torch.device,
-    backend: str = "auto",
-) -> RawGaussians:
-    """A faint ball at each point, as wide as the distance to its neighbours."""
-    xyz, rgb = (torch.from_numpy(np.array(a, np.float32, order="C")) for a in (points, colors))
-    # The original's floor on the variance holds, unless the whole cloud is too small for it.
-    sample, count = xyz[:: len(xyz) // 1024 + 1], len(xyz)
-    span = float((sample - sample[:1]).norm(dim=1).max()) if count else 0.0
-    floor = min(MIN_INITIAL_VARIANCE, (span / 1000) ** 2) or MIN_INITIAL_VARIANCE
-    xyz, rgb = xyz.to(device), rgb.to(device)
-    variance = mean_squared_neighbour_distance(xyz, backend).clamp_min(floor)
-    return RawGaussians(
-        xyz=xyz,
-        features_dc=rgb_to_sh(rgb)[:, None],
-        features_rest=xyz.new_zeros(count, (sh_degree + 1) ** 2 - 1, 3),
-        opacity=xyz.new_full((count, 1), INITIAL_OPACITY).logit(),
-        scaling=(variance.log() / 2)[:, None].repeat(1, 3),
-        rotation=xyz.new_tensor([1, 0, 0, 0]).repeat(count, 1),
-    )

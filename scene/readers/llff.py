@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from scene.errors import UserError
-from scene.formats.ply import GREY
+from scene.formats.ply_elements import GREY
 from scene.images.depth import read_array
 from scene.images.lenses import checked_lens
 from scene.limits import MAX_MAGNITUDE, MAX_VIEWS, check_limit

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from scene.errors import UserError
-from scene.formats.ply import read_points
+from scene.formats.ply_elements import read_points
 from scene.images.lenses import PANORAMA, brown_lens, checked_lens
 from scene.readers.dataset import Dataset, Points
 from scene.readers.exports import (

@@ -7,17 +7,18 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from diff_gaussian_rasterization.views import DEFAULT_NEAR
 from scene.errors import UserError
 from scene.limits import MAX_MAGNITUDE
 from scene.storage.files import rename, write_json
 from scene.storage.text import json_array, json_number, read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ def set_aside(folder: Path, after: int, extras_files: Sequence[str] = ()) -> Pat
     return aside
 
 
-def write_exposures(model_path: str | Path, names: Sequence[str], values: Tensor) -> None:
+def write_exposures(model_path: str | Path, names: Sequence[str], values: "Tensor") -> None:
     """Write exposure.json from a [3, 4] matrix for each name."""
     path = Path(model_path, EXPOSURE_FILE)
     if not values.isfinite().all():
@@ -117,8 +118,10 @@ def write_exposures(model_path: str | Path, names: Sequence[str], values: Tensor
     write_json(path, dict(zip(names, values.tolist(), strict=True)), indent=2)
 
 
-def read_exposures(path: str | Path) -> dict[str, Tensor]:
+def read_exposures(path: str | Path) -> dict[str, "Tensor"]:
     """An exposure.json, as a [3, 4] tensor on the CPU for each image name."""
+    import torch
+
     stored = read_json(Path(path))
     if not isinstance(stored, dict):
         raise UserError(f"{path} must hold a 3 x 4 matrix for each image name.")

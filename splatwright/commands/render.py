@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _render(flags: dict[str, Any], options: RenderOptions, video: VideoOptions) -> None:
-    from scene.formats.splats import splat_file_at
+    from scene.formats import splat_file_at
     from splatwright.evaluation.renders import write_split
     from splatwright.evaluation.saved_model import NO_TEST_VIEWS, SavedModel
     from splatwright.finishing.page.opening import ring_around

@@ -7,6 +7,7 @@ from arguments.parser import parse_flags
 from arguments.training import GROUPS, resolve
 from splatwright.commands import running
 from splatwright.commands.startup import gpu_index
+from splatwright.training.head_start import head_start
 
 COMMON = """source_path model_path preset iterations resolution eval white_background appearance
     cap_max resume viewer device"""
@@ -15,14 +16,15 @@ COMMON = """source_path model_path preset iterations resolution eval white_backg
 def main(argv: list[str] | None = None) -> None:
     usage = "-s SCENE [-m MODEL]"
     flags = parse_flags(argv, GROUPS, about=__doc__, usage=usage, common=COMMON, negatable=True)
-    if not flags.get("resume"):
-        resolve(flags)  # refuses flags that do not go together, before the wait for torch
-    with running(flags=flags):
+    # This refuses flags that do not go together, before the wait for torch.
+    options = None if flags.get("resume") else resolve(flags)
+    with head_start(options) as helper, running(flags=flags):
         if flags.get("source_path") and not flags.get("dry_run") and gpu_index(flags) is not None:
             from diff_gaussian_rasterization.backends import choose
             from splatwright.training.warm_up import warm_up
 
             warm_up(choose(flags.get("backend", "auto"), flags.get("device")))  # beside the imports
-        from splatwright.training.run import train
+        from splatwright.training.own_code import OwnCode
+        from splatwright.training.run import run
 
-        train(**flags)
+        run(flags, OwnCode(), helper)

@@ -21,8 +21,9 @@ from diff_gaussian_rasterization.fused.frames import Frame, Renderer
 from diff_gaussian_rasterization.fused.raw import RawGaussians
 from scene.edits import PLY_UP
 from scene.errors import UserError
+from scene.formats import splat_file_at
 from scene.formats.ply import read_gaussians
-from scene.formats.splats import format_of, is_antialiased, load_splats, splat_file_at
+from scene.formats.splats import format_of, is_antialiased, load_splats
 from scene.gaussian_model import GaussianModel
 from scene.loading import LoadedScene, load_scene
 from scene.readers.cameras_json import read_views

@@ -4,11 +4,10 @@ import logging
 import math
 import os
 import zlib
-from argparse import Namespace
 from bisect import bisect_left
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -25,21 +24,21 @@ from scene.images.budget import MemoryBudget, estimated_model_bytes
 from scene.images.cache import ImageCache
 from scene.images.photos import layout_of
 from scene.images.placement import Placement, Planner
-from scene.loading import LoadedScene, load_scene
 from scene.loading.record import Use
-from scene.loading.survey import sightings, usual_distance
 from scene.storage.model_folder import ply_path, read_summary
+from splatwright.training.capture import Capture
 from splatwright.training.checkpoint import Snapshot, read_checkpoint
 from splatwright.training.density import STRATEGIES, make_strategy
 from splatwright.training.density.free_space import FreeSpace
 from splatwright.training.density.long_axis import LongAxis
 from splatwright.training.density.near_space import NearSpace
-from splatwright.training.density.sky import Sky, find_sky
+from splatwright.training.density.sky import Sky
 from splatwright.training.density.strategy import SceneFacts, Strategy
 from splatwright.training.distributed.forecast import forecast
 from splatwright.training.distributed.launch import device_name
 from splatwright.training.distributed.team import DistributedTeam, Team
 from splatwright.training.folder import checkpoints, read_options
+from splatwright.training.head_start import HeadStart
 from splatwright.training.learned import EXTRAS
 from splatwright.training.own_code import OwnCode
 from splatwright.training.warm_up import warm_up
@@ -47,7 +46,6 @@ from splatwright.training.warm_up import warm_up
 log = logging.getLogger(__name__)
 
 FEW_VISITS = 10
-_USUAL_SHARE_IN_VIEW = 1 / 6  # of the starting points; captures of one place show more
 _MODEL_SHARE = 0.85  # of the memory, which leaves the images room to pass through
 _EXCHANGE_BYTES = 128  # in a rank, for each Gaussian of the whole model and each of its views
 
@@ -59,15 +57,18 @@ class Inputs:
     team: Team
     backend: str
     device: torch.device
-    scene: LoadedScene
+    capture: Capture
     strategy: Strategy
     budget: MemoryBudget
     placement: Placement
     start: Snapshot | None  # None for the scene's points, and once the trainer has taken it over
     warmed: Future[None] | None  # done once the kernels are loaded, if there are any to load
+    head_start: HeadStart | None
 
 
-def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
+def check_inputs(
+    options: TrainOptions, own: OwnCode, team: Team, head_start: HeadStart | None = None
+) -> Inputs:
     """Check the devices, the scene and the start, and say what was chosen."""
     model = options.model
     choice = choose(options.devices.backend, device_name(options.devices, team))
@@ -89,12 +90,8 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
     measured = pool.submit(MemoryBudget, device, options.memory.vram_budget)
     warmed = None if options.run.dry_run else warm_up(choice)
     pool.shutdown(wait=False)
-    scene = load_scene(
-        Namespace(**asdict(model)),
-        start_ply=ply,
-        earlier_run=_earlier_run(options),
-        cache_dir=options.memory.cache_dir,
-    )
+    capture = (head_start and head_start.capture()) or Capture(options, ply, _earlier_run(options))
+    scene = capture.scene
     budget = measured.result()
     if scene.caveat:
         log.warning(scene.caveat)
@@ -135,14 +132,14 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
 
     facts = SceneFacts(scene.extent, views, sum(pixels) / views, points, model.white_background)
     if recipe.clear_fog and is_long_axis:
-        facts = _with_clear_spaces(facts, scene)
+        facts = _with_clear_spaces(facts, capture)
     if recipe.sky and is_long_axis:
-        facts = replace(facts, sky=_sky(scene, options))
+        facts = replace(facts, sky=_sky(capture, options))
     adapts = recipe.adapt_budget and recipe.densify != "original" and not recipe.cap_max
     if adapts:
         room = _MODEL_SHARE * budget.room
         fitting = team.gather(bisect_left(range(2**31), room, key=model_bytes)).min()
-        facts = replace(facts, spread=_spread(scene), most_gaussians=int(fitting))
+        facts = replace(facts, spread=capture.spread, most_gaussians=int(fitting))
     strategy = (own.strategy or make_strategy)(recipe, facts, team)
     rule = f"strategy {own.strategy.__name__}" if own.strategy else f"--densify {recipe.densify}"
     log.info(
@@ -193,12 +190,13 @@ def check_inputs(options: TrainOptions, own: OwnCode, team: Team) -> Inputs:
         team,
         choice.backend,
         device,
-        scene,
+        capture,
         strategy,
         budget,
         placement,
         start,
         warmed,
+        head_start,
     )
 
 
@@ -211,32 +209,22 @@ def _suits_cpu(options: TrainOptions, device: torch.device) -> bool:
     return False
 
 
-def _spread(scene: LoadedScene) -> float:
-    """Return how many times over the scene holds a room or an object, by what its views see."""
-    sample = scene.points[:: len(scene.points) // 4096 + 1]
-    seen = [len(depths) for depths in sightings(scene.train_views, sample)]
-    return max(_USUAL_SHARE_IN_VIEW * len(sample) * len(seen) / max(sum(seen), len(seen)), 1.0)
-
-
-def _with_clear_spaces(facts: SceneFacts, scene: LoadedScene) -> SceneFacts:
+def _with_clear_spaces(facts: SceneFacts, capture: Capture) -> SceneFacts:
+    scene = capture.scene
     if not scene.points_path:
         log.info("Fog: random starting points show no space that is free")
         return facts
-    views, points = scene.train_views, scene.points
-    distance = usual_distance(views, points)
+    views, points, distance = scene.train_views, scene.points, capture.distance
     path, near = FreeSpace(views, points, distance), NearSpace(views, points, distance)
     gaps = f", and across {path.gaps} wide gaps between them" if path.gaps else ""
     log.info(f"Fog: the path is kept clear before the cameras{gaps}")
     return replace(facts, free_space=path if path.gaps else None, near_space=near)
 
 
-def _sky(scene: LoadedScene, options: TrainOptions) -> Sky | None:
-    is_forced, points = "sky" in options.typed | options.typed_before, scene.points
-    if scene.start_gaussians:  # a trained model gets a sky only if it had one
-        if not (is_far := backdrop.find(scene.start_gaussians)[1]).any() or is_far.all():
-            return None
-        points = points[~is_far]
-    if not (sky := find_sky(scene.train_views, points, not scene.points_path, is_forced)):
+def _sky(capture: Capture, options: TrainOptions) -> Sky | None:
+    if not capture.may_have_sky:
+        return None
+    if not capture.sky or (sky := Sky(capture.sky)).count == backdrop.COUNT:
         log.info("Sky: none found")
         return None
     if (options.optimization.cap_max or math.inf) < 2 * sky.count:

@@ -47,10 +47,10 @@ class LiveRun:
 
 @dataclass(frozen=True)
 class OwnCode:
-    loss: Callable[[LossInputs], Tensor] | None
-    strategy: type[Strategy] | None
-    callback: Callable[[LiveRun], object] | None
-    callback_interval: int
+    loss: Callable[[LossInputs], Tensor] | None = None
+    strategy: type[Strategy] | None = None
+    callback: Callable[[LiveRun], object] | None = None
+    callback_interval: int = 1
 
     def __post_init__(self) -> None:
         for name, function in (("loss", self.loss), ("callback", self.callback)):

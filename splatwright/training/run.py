@@ -36,6 +36,7 @@ from splatwright.training import folder as folders
 from splatwright.training.density.strategy import Strategy
 from splatwright.training.distributed.launch import joined, world_size
 from splatwright.training.distributed.team import Team
+from splatwright.training.head_start import HeadStart
 from splatwright.training.inputs import check_inputs
 from splatwright.training.loop import Loop
 from splatwright.training.own_code import STORED_KEY, LiveRun, LossInputs, OwnCode
@@ -66,8 +67,12 @@ def train(
     `SystemExit`, after Ctrl-C. Under torchrun all ranks call it, and a failure in one ends the
     processes of the others.
     """
+    return run(flags, OwnCode(loss, strategy, callback, callback_interval))
+
+
+def run(flags: dict[str, Any], own: OwnCode, head_start: HeadStart | None = None) -> dict[str, Any]:
+    """As `train`, with any `head_start` that was made for these flags."""
     began = time.perf_counter()
-    own = OwnCode(loss, strategy, callback, callback_interval)
     options, is_same_run = _options(own.flags() | flags, own)
     with ExitStack() as stack, joined(options.run.rank_timeout) as team:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -76,11 +81,16 @@ def train(
         if not team.leads:  # it leaves ours to the leader, but warns of its own memory and cache
             logging.getLogger("splatwright").setLevel(logging.ERROR)
         model = replace(options.model, model_path=team.announce(options.model.model_path))
-        return _train(replace(options, model=model), own, team, is_same_run, began)
+        return _train(replace(options, model=model), own, team, is_same_run, began, head_start)
 
 
 def _train(
-    options: TrainOptions, own: OwnCode, team: Team, is_same_run: bool, began: float
+    options: TrainOptions,
+    own: OwnCode,
+    team: Team,
+    is_same_run: bool,
+    began: float,
+    head_start: HeadStart | None,
 ) -> dict[str, Any]:
     folder = Path(options.model.model_path)
     summary = read_summary(folder) if options.run.resume else None
@@ -99,9 +109,9 @@ def _train(
             "To see a saved one:\n  " + command_line("view", folder)
         )
     with team.busy():
-        inputs = check_inputs(options, own, team)
+        inputs = check_inputs(options, own, team, head_start)
         if team.leads:
-            folders.check(folder, inputs.scene.path)
+            folders.check(folder, inputs.capture.scene.path)
     if options.run.dry_run:
         beside = " outside the cache" * is_archive(Path(options.model.source_path))
         lines = [
@@ -122,6 +132,7 @@ def _train(
             floor = PsnrFloor(trainer)
             if team.leads:
                 _open_folder(trainer, floor, is_same_run)
+                trainer.scene.write_inputs(folder, trainer.refined, inputs.capture.record)
         loop = Loop(trainer, floor, stack)
         with closing(loop.progress):
             loop.run()
@@ -143,8 +154,8 @@ def _train(
         for line in filter(None, (extra.findings() for extra in trainer.extras)):
             log.info(line)
         loop.viewers.ending = _say_goodbye(summary, folder)
-        if inputs.scene.caveat and not options.run.quiet:  # the first has scrolled away
-            log.warning(inputs.scene.caveat)
+        if inputs.capture.scene.caveat and not options.run.quiet:  # the first has scrolled away
+            log.warning(inputs.capture.scene.caveat)
         loop.serve_viewers()
     return summary
 
@@ -212,7 +223,6 @@ def _open_folder(trainer: Trainer, floor: PsnrFloor, is_same_run: bool) -> None:
     write_cfg_args(
         folder, Namespace(**options.values() | {"data_device": trainer.images.placement.name})
     )
-    trainer.scene.write_inputs(folder, trainer.refined)
 
 
 def _summary(loop: Loop, began: float) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from diff_gaussian_rasterization.native.sharded import ShardedStepper
 from diff_gaussian_rasterization.native.stages import load_stages
 from scene.errors import UserError
 from scene.geometry import evenly_chosen
-from scene.images.order import ViewOrder
+from scene.images.order import Order, ViewOrder
 from scene.images.photos import decoded, layout_of
 from scene.images.store import ImageStore
-from scene.loading.start import initial_gaussians
+from scene.loading.gaussians import initial_gaussians
 from scene.view import View
 from splatwright.training.checkpoint import Snapshot
 from splatwright.training.density.rows import add
@@ -55,7 +55,7 @@ def not_finite(what: str, iteration: int) -> TrainingFailed:
 class Trainer:
     def __init__(self, inputs: Inputs, stack: ExitStack) -> None:
         """Decode the images while the Gaussians and the kernels come up. `stack` closes them."""
-        self.options, self.team, self.scene = inputs.options, inputs.team, inputs.scene
+        self.options, self.team, self.scene = inputs.options, inputs.team, inputs.capture.scene
         self.backend, self.device, self.strategy = inputs.backend, inputs.device, inputs.strategy
         self.own, self._budget = inputs.own, inputs.budget
         recipe, team, views = self.options.optimization, self.team, self.scene.train_views
@@ -65,7 +65,7 @@ class Trainer:
         with ThreadPoolExecutor(1) as pool:
             made = pool.submit(self._make_stepper, inputs)
             own = OwnViews(self.order, team, recipe.batch_size) if team.is_sharded else self.order
-            self.images = stack.enter_context(ImageStore(inputs.placement, own, team.leads))
+            self.images = stack.enter_context(_image_store(inputs, own))
             # Training views that show whether the run got worse, with their pixels.
             checked = [views[i] for i in evenly_chosen(len(views), _CHECKED_VIEWS)] * team.leads
             self.checked_photos = list(with_pixels(checked))
@@ -249,6 +249,14 @@ class Trainer:
             sh_degree=self.sh_degree(done + 1),
             settings=settings,
         )
+
+
+def _image_store(inputs: Inputs, order: Order) -> ImageStore:
+    placement, helper = inputs.placement, inputs.head_start
+    targets = helper.targets(len(placement.planner.views)) if helper and placement.holder else None
+    if helper:
+        helper.close()
+    return ImageStore(placement, order, inputs.team.leads, targets)
 
 
 def with_pixels(views: list[View]) -> Iterator[tuple[View, np.ndarray]]:

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from scene.formats.ply import read_points, write_gaussians, write_points
-from scene.loading.start import initial_gaussians
+from scene.formats.ply import write_gaussians
+from scene.formats.ply_elements import read_points, write_points
+from scene.loading.gaussians import initial_gaussians
 from scene.readers.cameras_json import read_views
 from scene.storage.model_folder import read_coordinates
 from tests.support.loading import (

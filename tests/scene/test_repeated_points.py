@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from scene import GaussianModel
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.gaussian_model import BasicPointCloud
 from scene.loading.start import distinct_rows
 from scene.readers import colmap

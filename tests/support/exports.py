@@ -9,7 +9,7 @@ import numpy as np
 import OpenEXR
 from PIL import Image
 
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from tests.support.scenes import make_scene, quaternion
 
 TO_OPENGL = [1, -1, -1]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 RECORD_ALIGNMENT = 16
 # An inverse depth that gets no loss. So does any below the limit, as a mean that includes one is.
@@ -55,6 +55,7 @@ class TargetLayout:
 
     def planes(self, record: Tensor) -> TargetPlanes:
         """Views of a uint8 record, which may be longer than `nbytes`."""
+        import torch
 
         def plane(offset: int, dtype: torch.dtype, item_size: int) -> Tensor:
             flat = record[offset : offset + item_size * self.pixels]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from plyfile import PlyData, PlyElement
 
 from scene.errors import UserError
-from scene.formats import packing, ply
+from scene.formats import packing, ply_elements
 from scene.formats.splats import load_splats, save_splats
 from tests.support.splat_files import STEPS, version_4
 from tests.support.splats import random_gaussians
@@ -99,7 +99,7 @@ def test_a_bad_compressed_header(samples, tmp_path, old, new, message):
 
 
 def test_a_compressed_ply_from_before_colour_bounds(samples, tmp_path):
-    elements = ply.read_elements(samples[0] / "a.compressed.ply")
+    elements = ply_elements.read_elements(samples[0] / "a.compressed.ply")
     chunk = elements["chunk"]
     elements["chunk"] = np.array([chunk[0].item()[:12]], chunk.dtype.descr[:12])
     write_elements(tmp_path / "old.ply", elements)
@@ -122,7 +122,7 @@ def test_names_that_are_no_splat_file(samples, tmp_path):
 
 
 def test_nans_are_dropped_and_infinite_opacity_is_kept(samples, tmp_path, caplog):
-    rows = np.array(ply.read_elements(samples[0] / "a.ply")["vertex"])
+    rows = np.array(ply_elements.read_elements(samples[0] / "a.ply")["vertex"])
     rows["f_rest_3"][1], rows["y"][4] = np.nan, np.inf
     rows["opacity"][0], rows["scale_2"][0] = np.inf, -np.inf
     write_elements(tmp_path / "a.ply", {"vertex": rows})

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from scene.errors import UserError
-from scene.formats import ply
+from scene.formats import ply, ply_elements
 from tests.support.splats import random_gaussians
 
 
@@ -39,7 +39,7 @@ def test_the_originals_file_is_written_byte_for_byte(data_dir, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"text": True}, {"byte_order": ">"}])
 def test_fields_go_by_name(saved, tmp_path, options):
-    rows = ply.read_elements(saved)["vertex"]
+    rows = ply_elements.read_elements(saved)["vertex"]
     columns = {name: rows[name] for name in sorted(rows.dtype.names) if name[0] != "n"}
     columns |= {"label": np.arange(20, dtype="u1"), "x": rows["x"].astype("f8")}
     other = write_table(tmp_path / "other.ply", columns, **options)
@@ -84,7 +84,7 @@ def test_any_changed_byte_of_the_header_is_read_or_refused(saved):
 
 
 def test_a_model_larger_than_memory_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(ply, "available_ram", lambda: 1000)
+    monkeypatch.setattr(ply_elements, "available_ram", lambda: 1000)
     with pytest.raises(UserError, match=r"20 rows of .* need"):
         ply.read_gaussians(saved)
 
@@ -99,8 +99,8 @@ def test_values_that_are_not_finite_leave_the_earlier_file(saved):
 
 def test_points_round_trip_and_are_no_model(tmp_path):
     xyz, rgb = np.arange(6.0).reshape(2, 3), np.array([[0, 1, 0], [1, 1, 0]])
-    ply.write_points(tmp_path / "input.ply", xyz, rgb)
-    assert np.array_equal(ply.read_points(tmp_path / "input.ply"), (xyz, rgb))
+    ply_elements.write_points(tmp_path / "input.ply", xyz, rgb)
+    assert np.array_equal(ply_elements.read_points(tmp_path / "input.ply"), (xyz, rgb))
     with pytest.raises(UserError, match=r"lacks the fields f_dc_0, .* opacity, .* rot_3"):
         ply.read_gaussians(tmp_path / "input.ply")
 
@@ -122,5 +122,5 @@ def test_points_round_trip_and_are_no_model(tmp_path):
 def test_colours_of_other_programs(tmp_path, names, value, expected):
     columns = dict.fromkeys("xyz", np.array([5e6 + 0.001]))
     columns |= dict.fromkeys(names.split(), np.array([value]))
-    xyz, rgb = ply.read_points(write_table(tmp_path / "points.ply", columns))
+    xyz, rgb = ply_elements.read_points(write_table(tmp_path / "points.ply", columns))
     assert xyz.tolist() == [[5e6 + 0.001] * 3] and rgb.tolist() == [[expected] * 3]

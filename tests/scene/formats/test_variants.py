@@ -10,10 +10,11 @@ from plyfile import PlyData, PlyElement
 
 from diff_gaussian_rasterization.sh import sh_basis, sh_to_rgb
 from scene.errors import UserError
-from scene.formats.ply import gaussian_fields, read_points, write_gaussians, write_points
+from scene.formats.ply import gaussian_fields, write_gaussians
+from scene.formats.ply_elements import read_points, write_points
 from scene.formats.splats import FORMATS, is_antialiased, load_splats, save_splats
 from scene.geometry import rotation_of
-from scene.loading.start import initial_gaussians
+from scene.loading.gaussians import initial_gaussians
 from scene.storage.model_folder import ply_path
 from splatwright.commands import export
 from splatwright.evaluation.saved_model import SavedModel

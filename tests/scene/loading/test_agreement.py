@@ -8,12 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.formats.splats import save_splats
 from scene.geometry import rotation_about, rotation_of
 from scene.loading import evidence
+from scene.loading.gaussians import initial_gaussians
 from scene.loading.reading import Reading
-from scene.loading.start import initial_gaussians
 from tests.support.exports import WRITERS
 from tests.support.loading import assert_same, assert_stops, assert_warns, load
 from tests.support.rooms import lens, room_scene

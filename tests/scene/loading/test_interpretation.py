@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from diff_gaussian_rasterization.targets import UNKNOWN_DEPTH
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.images.lenses import project
 from scene.view import Lens
 from splatwright.capture.depth_scales import write_depth_scales

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from diff_gaussian_rasterization.geometry import covariance_matrices
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from scene.formats.splats import load_splats
 from scene.loading import agreement, interpretation, load_scene
 from scene.storage.model_folder import RECORD_FILE, ply_path

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from scene.formats.ply import write_points
+from scene.formats.ply_elements import write_points
 from tests.support.loading import (
     assert_same,
     assert_stops,

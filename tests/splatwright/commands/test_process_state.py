@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from scene.formats.ply import read_points, write_points
+from scene.formats.ply_elements import read_points, write_points
 from scene.images.decoding import read_header, read_photo
 from splatwright.training.run import train
 from tests.support.scenes import make_scene

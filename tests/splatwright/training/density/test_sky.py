@@ -10,9 +10,9 @@ from scene import backdrop, edits
 from scene.formats.ply import read_gaussians
 from scene.formats.splats import load_splats
 from scene.formats.spz import read_spz, write_spz
+from scene.loading.sky import find_sky
 from scene.storage.model_folder import ply_path
 from splatwright.commands import export
-from splatwright.training.density.sky import find_sky
 from tests.support.backends import device_for
 from tests.support.loading import load
 from tests.support.outdoors import HEIGHT, SKY_RADIUS, WIDTH, camera_at, sky

@@ -1,0 +1,134 @@
+"""Reading the scene and decoding its photos in a second process, while the first imports torch.
+
+Threads would not do: the import holds the interpreter. The helper writes no file and reports no
+fault. Where it fails, or would need torch itself, it ends, and the run does that work as usual.
+"""
+
+import mmap
+import multiprocessing
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from arguments.training import TrainOptions
+from scene.limits import GIB
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from splatwright.training.capture import Capture
+
+_MOST_BYTES, _MOST_RAM_SHARE = GIB, 0.25  # of the images, as the run has yet to say where they go
+_POLL_SECONDS = 0.02
+
+
+class HeadStart:
+    def __init__(self, options: TrainOptions) -> None:
+        self._options = options
+        # Pages take RAM only once they are written.
+        self._pixels: mmap.mmap | None = mmap.mmap(-1, _MOST_BYTES)
+        self._decoded = memoryview(mmap.mmap(-1, 8)).cast("q")  # views so far
+        self._receiver, sender = multiprocessing.Pipe(duplex=False)
+        self._helper = multiprocessing.get_context("fork").Process(target=self._help, args=[sender])
+        with sender:
+            self._helper.start()
+
+    def capture(self) -> "Capture | None":
+        """Wait for the scene."""
+        try:
+            capture: Capture = self._receiver.recv()
+        except (EOFError, OSError):
+            return None
+        return capture
+
+    def targets(self, views: int) -> "np.ndarray | None":
+        """Wait for the training views' targets. They lie as `TargetOffsets` has them."""
+        import numpy as np
+        from tqdm import tqdm
+
+        with tqdm(None, "Decoding images", views, False, unit="image", delay=0.1) as bar:
+            while self._decoded[0] < views and self._helper.is_alive():
+                self._helper.join(_POLL_SECONDS)
+                bar.update(self._decoded[0] - bar.n)
+        pixels, self._pixels = self._pixels, None
+        return np.frombuffer(pixels, np.uint8) if pixels and self._decoded[0] == views else None
+
+    def close(self) -> None:
+        """End the helper, and free its images unless they were taken."""
+        self._helper.kill()
+        self._helper.join()
+        self._receiver.close()
+        self._pixels = None
+
+    def _help(self, sender: Connection) -> None:
+        self._receiver.close()  # or it would wait forever for a run that was killed
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the run will have it
+        warnings.simplefilter("ignore")
+        sys.addaudithook(_end_at_torch)
+        with suppress(BaseException):
+            from splatwright.training.capture import Capture
+
+            capture, recipe = Capture(self._options), self._options.optimization
+            _ = capture.record, capture.distance, capture.spread, recipe.sky and capture.sky
+            threading.Thread(target=_send, args=[sender, capture]).start()
+            self._decode(capture)
+
+    def _decode(self, capture: "Capture") -> None:
+        import numpy as np
+
+        from scene.images import photos
+        from scene.storage.system import available_ram
+
+        views, memory = capture.scene.train_views, self._options.memory
+        table = photos.TargetOffsets(views)
+        if (
+            self._pixels
+            and self._options.model.data_device in ("auto", "cpu")
+            and (memory.ram_budget, memory.vram_budget) == (None, None)
+            and table.nbytes <= min(_MOST_BYTES, _MOST_RAM_SHARE * available_ram())
+            and not any(map(photos.needs_torch, views))
+        ):
+            for _ in photos.decode_into(np.frombuffer(self._pixels, np.uint8), views, table):
+                self._decoded[0] += 1
+
+
+@contextmanager
+def head_start(options: TrainOptions | None) -> Iterator[HeadStart | None]:
+    """Start the helper of a new run, if it can gain time. No thread may have started yet."""
+    helper = None
+    if options and _gains(options):
+        with suppress(OSError):  # a limit on processes or on memory
+            helper = HeadStart(options)
+    try:
+        yield helper
+    finally:
+        if helper:
+            helper.close()
+
+
+def _gains(options: TrainOptions) -> bool:
+    run, source = options.run, os.path.expanduser(options.model.source_path)
+    return (
+        sys.platform == "linux"  # elsewhere a fork is unsafe, or impossible
+        and "torch" not in sys.modules
+        and "RANK" not in os.environ
+        and len(os.sched_getaffinity(0)) > 1
+        and os.path.isdir(source)  # a zip must be unpacked
+        and not (run.start_checkpoint or run.init_ply or run.dry_run)
+    )
+
+
+def _end_at_torch(event: str, details: tuple[object, ...]) -> None:
+    # An ImportError could be caught, and change how the scene is read.
+    if event == "import" and str(details[0]).partition(".")[0] == "torch":
+        os._exit(0)
+
+
+def _send(sender: Connection, capture: "Capture") -> None:
+    with suppress(OSError), sender:
+        sender.send(capture)
