@@ -30,7 +30,7 @@ def further_scores(
     shown: Shown,
 ) -> dict[str, float]:
     """Return the `FURTHER_SCORES` of a view, whose comparison was made under `shown`."""
-    view, _, truth, visible = comparison
+    view, _, truth, visible, drawn = comparison
     first = view.pinhole.width - truth.shape[2]  # --train_test_exp scores the right half
     levels = to_levels(truth)[None] / 255
 
@@ -38,15 +38,15 @@ def further_scores(
         image = image.clamp(0, 1) if visible is None else image.clamp(0, 1) * visible
         return float(psnr(to_levels(image)[None] / 255, levels, visible))
 
-    def compared(pinhole: PinholeView) -> Compared:
-        frame = renderer.render(pinhole, background, depth_and_alpha=True)
+    def compared(pinhole: PinholeView, frame: Frame | None = None) -> Compared:
+        frame = frame or renderer.render(pinhole, background, depth_and_alpha=True)
         image = shown(view, frame)[..., first:]
         frame = Frame._make(plane[..., first:] for plane in frame if plane is not None)
         scored = replace(pinhole, cx=pinhole.cx - first)
         return Compared(scored, frame, recolored(image, truth, visible), truth, None, visible)
 
     pinhole = view.pinhole
-    latest = compared(pinhole)
+    latest = compared(pinhole, drawn)
     bare, best = score(latest.frame.color), score(latest.image)
     for _ in range(_MOST_MOVES):
         curvature, pull, error = Equations.of(pose_sums(latest).cpu().double().numpy())

@@ -74,7 +74,7 @@ def write_split(
 def _pictures(folder: Path, comparisons: Iterable[Comparison]) -> Iterator[tuple[Path, np.ndarray]]:
     """Yield the path and pixels of each file. After the last, write the depth maps' scales."""
     depth_scales = {}
-    for index, (_, frame, truth, visible) in enumerate(comparisons):
+    for index, (_, frame, truth, visible, _) in enumerate(comparisons):
         name = f"{index:05}"
         pictures = {"renders": color_picture(frame), "gt": color_picture(Frame(truth, None, None))}
         if visible is not None:

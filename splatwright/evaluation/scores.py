@@ -20,7 +20,8 @@ def l1(first: Tensor, second: Tensor, visible: Tensor | None = None) -> Tensor:
 
 def mse(first: Tensor, second: Tensor, visible: Tensor | None = None) -> Tensor:
     """Return the mean squared error [B, 1] of two tensors [B, ...]."""
-    return _weighted((first - second).square(), visible).flatten(1).mean(1, keepdim=True)
+    errors = first - second
+    return _weighted(errors * errors, visible).flatten(1).mean(1, keepdim=True)
 
 
 def psnr(first: Tensor, second: Tensor, visible: Tensor | None = None) -> Tensor:

@@ -22,6 +22,7 @@ class Comparison(NamedTuple):
     frame: Frame  # whose colour is ready for scoring
     truth: Tensor
     visible: Tensor | None = None  # [H, W] of 0 and 1, if the view has a mask
+    drawn: Frame | None = None  # as the renderer gave it, if that is kept
 
     @property
     def is_hidden(self) -> bool:

@@ -62,7 +62,7 @@ class Inputs:
     budget: MemoryBudget
     placement: Placement
     start: Snapshot | None  # None for the scene's points, and once the trainer has taken it over
-    warmed: Future[None] | None  # done once the kernels are loaded, if there are any to load
+    warmed: list[Future[None]]  # done once any kernels are loaded
     head_start: HeadStart | None
 
 
@@ -88,7 +88,7 @@ def check_inputs(
     ply = _starting_ply(options)
     pool = ThreadPoolExecutor(1)  # the GPU comes up meanwhile
     measured = pool.submit(MemoryBudget, device, options.memory.vram_budget)
-    warmed = None if options.run.dry_run else warm_up(choice)
+    warmed = [] if options.run.dry_run else warm_up(choice)
     pool.shutdown(wait=False)
     capture = (head_start and head_start.capture()) or Capture(options, ply, _earlier_run(options))
     scene = capture.scene

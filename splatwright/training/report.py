@@ -72,7 +72,7 @@ class Reporter:
         # The further scores need depth, and a renderer records its stages anew at each switch.
         comparisons = _compare(trainer, renderer, photos, right_half, is_final)
         for index, comparison in enumerate(comparisons):
-            view, (image, *_), truth, visible = comparison
+            view, (image, *_), truth, visible, _ = comparison
             if is_final:
                 background = trainer.schedule.background
                 further += [further_scores(comparison, renderer, background, trainer.scored_image)]
@@ -209,10 +209,11 @@ def _compare(
         refined = trainer.refined(view)
         in_full = with_depth or view.has_alpha
         frame = renderer.render(refined.pinhole, background, depth_and_alpha=in_full)
+        drawn = frame if with_depth else None
         frame = frame._replace(color=trainer.scored_image(refined, frame))
         comparison = compare_frame(refined, frame, pixels, background, right_half)
         if not comparison.is_hidden:
-            yield comparison
+            yield comparison._replace(drawn=drawn)
 
 
 def _final_scores(image: Tensor, truth: Tensor, visible: Tensor | None) -> list[Tensor]:

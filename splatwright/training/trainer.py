@@ -85,8 +85,8 @@ class Trainer:
 
     def _make_stepper(self, inputs: Inputs) -> Stepper:
         options, scene, team, device = self.options, self.scene, self.team, self.device
-        if inputs.warmed:
-            inputs.warmed.result()
+        for loading in inputs.warmed:
+            loading.result()
         if (start := inputs.start) is None:
             degree = options.model.sh_degree
             raw = initial_gaussians(scene.points, scene.colors, degree, device, self.backend)

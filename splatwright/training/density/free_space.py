@@ -112,7 +112,7 @@ class _DistanceGrid:
         self._cell = (points.amax(0) + margin - self._low) / _CELLS_A_SIDE
         middles = torch.arange(0.5, _CELLS_A_SIDE, device=points.device)[:, None, None]
         gaps = ((self._low + middles * self._cell - points).abs() - self._cell / 2).clamp(min=0)
-        x, y, z = gaps.square().unbind(2)
+        x, y, z = (gaps * gaps).unbind(2)
         slabs = [(some[:, None, None] + y[:, None] + z).amin(3) for some in x.split(4)]
         self._distances = torch.cat(slabs).sqrt()
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scene.view import View
-from splatwright.training.density.rows import transformed
+from splatwright.training.density.rows import lengths, transformed
 
 _CAMERAS_A_ROUND = 8  # They take turns, since fog needs many rounds to gather.
 _MOST_POINTS, _PAIRS_AT_ONCE = 1 << 15, 1 << 21
@@ -68,6 +68,6 @@ def _depths(frames: Tensor, positions: Tensor) -> Tensor:
 def _is_subject(positions: Tensor, frames: Tensor, centres: Tensor) -> Tensor:
     is_framed = _depths(frames, positions).isfinite()
     rays, cameras = positions[:, None] - centres, is_framed.sum(1)
-    rays *= (is_framed / rays.norm(dim=2).clamp(min=1e-30))[..., None]
-    is_surrounded = rays.sum(1).norm(dim=1) < _ALL_AROUND * cameras
+    rays *= (is_framed / lengths(rays).clamp(min=1e-30))[..., None]
+    is_surrounded = lengths(rays.sum(1)) < _ALL_AROUND * cameras
     return is_surrounded | (cameras > _MANY_CAMERAS * len(centres))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from diff_gaussian_rasterization.fused.raw import MEMBER, OPACITY, POSITION, ROTATION
 from diff_gaussian_rasterization.fused.state import GaussianState
@@ -32,9 +31,14 @@ def to_world(state: GaussianState, rows: Tensor, offsets: Tensor) -> Tensor:
 
 def rotated(quaternions: Tensor, offsets: Tensor) -> Tensor:
     # Building rotation matrices would cost the host forty more small operations.
-    real, axis = normalize(quaternions).split([1, 3], dim=1)
+    real, axis = (quaternions / lengths(quaternions).clamp_min(1e-12)[:, None]).split([1, 3], dim=1)
     twist = 2 * torch.linalg.cross(axis, offsets)
     return offsets + real * twist + torch.linalg.cross(axis, twist)
+
+
+def lengths(vectors: Tensor) -> Tensor:
+    # Torch's norms would take a GPU 50 ms to load.
+    return (vectors * vectors).sum(-1).sqrt_()
 
 
 def transformed(matrices: Tensor, positions: Tensor) -> Tensor:

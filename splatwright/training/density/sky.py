@@ -80,7 +80,7 @@ class Sky:
         for name in ("_centre", "_masks", "_matrices"):
             setattr(self, name, getattr(self, name).to(state.device))
         positions = state.current_geometry(POSITION)
-        reach = (positions - self._centre).norm(dim=1) / self.distance
+        reach = rows.lengths(positions - self._centre) / self.distance
         if turn == 0:  # what the backdrop would hide is drawn in
             shares = 1 / reach.clamp(min=1)[:, None]
             everyone = slice(0, state.count)

@@ -73,7 +73,7 @@ def sums_of(derivatives: Tensor, image: Tensor, truth: Tensor, mask: Tensor | No
     """Return the packed equations of [3, H, W] images, given [n, 3, measured rows, W - 2]."""
     inner = (..., measured(image.shape[1]), slice(1, -1))
     residuals = truth[inner] - image[inner].clamp(0, 1)
-    weights = (image[inner] <= 1) / (1 + residuals.square().mean(0) / USUAL_RESIDUAL**2)
+    weights = (image[inner] <= 1) / (1 + (residuals * residuals).mean(0) / USUAL_RESIDUAL**2)
     if mask is not None:
         weights = weights * mask[inner]
     rows = torch.cat([derivatives, residuals[None]])

@@ -31,7 +31,8 @@ def ssim(
     With `visible`, [H, W] of 0 and 1, the other pixels enter neither a window nor the mean.
     """
     offsets = torch.arange(window_size, dtype=first.dtype, device=first.device) - window_size // 2
-    window = torch.softmax(-offsets.square() / (2 * SSIM_SIGMA**2), dim=0)
+    window = (offsets * offsets / (-2 * SSIM_SIGMA**2)).exp()
+    window /= window.sum()
     products = [first, second, first * first + second * second, first * second]
     planes = torch.cat(products, dim=-3)
     if visible is None:
