@@ -50,7 +50,7 @@ def scores_of(folder: Path) -> np.ndarray:
     columns = [[c.psnr() for c in compare(shown=each)] for each in (model.shown, None, vignetted)]
     mapped = [
         float(psnr(recolored(frame.color, truth, visible).clamp(0, 1)[None], truth[None], visible))
-        for _, frame, truth, visible in compare()
+        for _, frame, truth, visible, _ in compare()
     ]
     return np.mean([*columns, mapped], axis=1)
 
