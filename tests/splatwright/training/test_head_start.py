@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scene.storage.model_folder import read_summary
 from splatwright.commands import train
 from tests.splatwright.training.density.test_sky import write_scene as write_outdoors
 from tests.support.backends import device_for
@@ -99,3 +100,15 @@ def test_the_helper_of_a_killed_run_ends(tmp_path):
     result = python(ABANDONING, write_scene(tmp_path, points=30_000))
     assert not result.stderr
     assert result.stdout.strip().isdigit()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data_device", ["auto", "cpu"])
+def test_a_gpu_trains_on_its_targets(tmp_path, data_device):
+    flags = {"source_path": write_scene(tmp_path / "scene"), "data_device": data_device}
+    flags |= {"iterations": 60, "eval": True, "preset": "original", "disable_viewer": True}
+    result = python(SPYING, *command_words(**flags, model_path=tmp_path / "helped"))
+    assert "took targets" in result.stdout, result.stderr
+    train.main(command_words(**flags, model_path=tmp_path / "alone"))
+    helped, alone = (read_summary(tmp_path / name)["test_psnr"] for name in ("helped", "alone"))
+    assert helped == pytest.approx(alone, abs=0.05)
