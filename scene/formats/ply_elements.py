@@ -15,7 +15,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from scene.errors import UserError, without_warnings
 from scene.limits import MAX_POINTS, format_size
-from scene.storage.files import atomic_write
+from scene.storage.files import atomic_write, write_and_sync
 from scene.storage.system import available_ram
 
 MAX_HEADER_BYTES = 1 << 20
@@ -136,8 +136,7 @@ def write_vertices(
     header = plyfile.PlyData([vertex], byte_order="<", comments=comments).header
     with atomic_write(Path(path)) as file:
         file.write(f"{header}\n".encode("ascii"))
-        for piece in pieces:
-            file.write(piece.data)
+        write_and_sync(file, (piece.data for piece in pieces))
 
 
 def numbered(stem: str, count: int) -> list[str]:

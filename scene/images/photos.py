@@ -135,13 +135,6 @@ def decoded(views: Sequence[View], description: str | None = None) -> Iterator[n
     return map_views(lambda index: decode(views[index]), views, description, lead=1)
 
 
-def decode_into(
-    block: np.ndarray, views: Sequence[View], table: TargetOffsets, description: str | None = None
-) -> Iterator[np.ndarray]:
-    """As `decoded`, with each target in its place in the block."""
-    return map_views(lambda i: decode(views[i], block[table.span(i)]), views, description)
-
-
 def needs_torch(view: View) -> bool:
     """Whether decoding the view imports it."""
     return view.lens.model != "PINHOLE" or bool(view.depth or (view.mask and view.mask.lens))

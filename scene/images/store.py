@@ -32,12 +32,12 @@ class ImageStore:
         progress: bool = True,
         decoded: np.ndarray | None = None,
     ) -> None:
-        """`decoded` is whole pages that begin with all the targets, if they are in RAM already."""
+        """`decoded` is all the targets, on pages of their own, if they are in RAM already."""
         self._order, self._progress = order, progress
         self._planner, self._files = placement.planner, ExitStack()
         block = None
         if placement.holder and decoded is not None:
-            block = torch.from_numpy(decoded[: self._planner.table.nbytes]).to(placement.holder)
+            block = torch.from_numpy(decoded).to(placement.holder)
         self._open(placement, block)
 
     def __enter__(self) -> Self:
@@ -104,13 +104,14 @@ class ImageStore:
         return torch.empty(size, dtype=torch.uint8, device=placement.holder)
 
     def _decode_all(self, block: Tensor) -> Tensor:
-        views, table = self._planner.views, self._planner.table
+        views, span = self._planner.views, self._planner.table.span
         description = "Decoding images" if self._progress else None
         if block.is_cpu:
-            list(photos.decode_into(block.numpy(), views, table, description))
+            pixels = block.numpy()
+            list(photos.map_views(lambda i: self._decode(i, pixels[span(i)]), views, description))
         else:
             for index, target in enumerate(photos.decoded(views, description)):
-                block[table.span(index)].copy_(torch.from_numpy(target))
+                block[span(index)].copy_(torch.from_numpy(target))
         return block
 
     def _decode(self, index: int, target: np.ndarray) -> None:

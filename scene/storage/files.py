@@ -31,6 +31,7 @@ MANIFEST_VERSION = 1
 # File managers leave their own in any folder that is opened. We leave those alone.
 _IGNORED = {MANIFEST_FILE, ".DS_Store", "Thumbs.db", "desktop.ini"}
 _PARTIALS = f".{'[0-9a-f]' * 12}.partial"
+_SYNCED_BYTES = 16 << 20
 _RETRY_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 1.6)
 
 
@@ -144,6 +145,18 @@ def atomic_write(
             _publish(partial, path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_and_sync(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
+    """Write the pieces, while a thread sends earlier ones to the disk to shorten the last sync."""
+    with ThreadPoolExecutor(1) as pool:
+        syncing, due = pool.submit(lambda: None), _SYNCED_BYTES
+        for piece in pieces:
+            file.write(piece)
+            if file.tell() > due and syncing.done():
+                syncing.result()  # the system reports a failure only once
+                syncing, due = pool.submit(os.fsync, file.fileno()), file.tell() + _SYNCED_BYTES
+        syncing.result()
 
 
 def write_json(

@@ -1,5 +1,6 @@
 """Importing torch and starting the GPU, which take a second or more each, side by side."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -37,6 +38,7 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     finally:
         gc.freeze()
         gc.enable()
+    atexit.register(gc.freeze)
     _skip_destructors()
 
 

@@ -253,7 +253,7 @@ class Trainer:
 
 def _image_store(inputs: Inputs, order: Order) -> ImageStore:
     placement, helper = inputs.placement, inputs.head_start
-    targets = helper.targets(len(placement.planner.views)) if helper and placement.holder else None
+    targets = helper.targets(placement.planner.table) if helper and placement.holder else None
     if helper:
         helper.close()
     return ImageStore(placement, order, inputs.team.leads, targets)
