@@ -7,6 +7,7 @@ fault. Where it fails, or would need torch itself, it ends, and the run does tha
 import mmap
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import threading
@@ -82,6 +83,7 @@ class HeadStart:
                 self._received += count
 
     def _help(self, sender: Connection, stream: socket.socket) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is the run's to answer
         for end in (self._scene_end, self._pixels_end):
             end.close()  # or the helper would wait forever for a run that was killed
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the run will have it
@@ -145,5 +147,5 @@ def _end_at_torch(event: str, details: tuple[object, ...]) -> None:
 
 
 def _send(sender: Connection, capture: "Capture") -> None:
-    with suppress(OSError), sender:
+    with suppress(Exception), sender:
         sender.send(capture)
