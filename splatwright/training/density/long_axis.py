@@ -16,6 +16,7 @@ from diff_gaussian_rasterization.fused.state import GaussianState, Statistic
 from diff_gaussian_rasterization.fused.step import Statistics
 from splatwright.training.density import rows
 from splatwright.training.density.free_space import FreeSpace
+from splatwright.training.density.near_space import NearSpace
 from splatwright.training.density.rows import Reserve
 from splatwright.training.density.strategy import Strategy
 
@@ -58,6 +59,8 @@ class LongAxis(Strategy):
     def act(self, state: GaussianState, iteration: int, reserve: Reserve) -> None:
         if self.facts.free_space:
             _clear_fog(state, self.facts.free_space)
+        if self.facts.near_space and self.options.turns:  # long runs let a few grow without end
+            _shrink_giants(state, self.facts.near_space)
         super().act(state, iteration, reserve)
         if iteration in self.options.turns[:1]:
             self._make_members(state, reserve)
@@ -106,6 +109,13 @@ def _clear_fog(state: GaussianState, space: FreeSpace) -> None:
     state.shift_geometry(SCALE, near, (largest.log()[:, None] - log_scales[near]).clamp(max=0))
     unwanted = torch.zeros(state.count, dtype=torch.bool, device=state.device)
     rows.remove(state, unwanted.index_put_((near,), is_inside))
+
+
+def _shrink_giants(state: GaussianState, space: NearSpace) -> None:
+    geometry = state.current_geometry(slice(SCALE.stop))
+    log_scales = geometry[:, SCALE]
+    giants, largest = space.giants(geometry[:, POSITION], log_scales.amax(1).exp())
+    state.shift_geometry(SCALE, giants, (largest.log()[:, None] - log_scales[giants]).clamp(max=0))
 
 
 def _split(state: GaussianState, parents: Tensor, as_seen: bool) -> None:

@@ -21,6 +21,9 @@ _FREE_SHARE = 0.5  # of the way to the nearest surface, and at most of the usual
 # A plain subject may have no points either. But many cameras frame it, or they do from all around.
 _MANY_CAMERAS = 1 / 3
 _ALL_AROUND = 0.85  # the length of the mean of their directions, at most
+# A Gaussian that is large beside its distance smears over a view whose side it passes.
+_LARGEST_SCALE = 0.4  # of its distance from the nearest camera
+_LEAST_GIANT = 0.08  # of the usual distance
 
 
 class NearSpace:
@@ -50,6 +53,14 @@ class NearSpace:
             for rows in suspects.split(_PAIRS_AT_ONCE // len(centres) + 1):
                 is_fog[rows] = ~_is_subject(positions[rows], frames, centres)
         return is_fog
+
+    def giants(self, positions: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows whose `sizes` may be too large, and the largest scale of each."""
+        centres, least = self._tensors[1].to(positions.device), _LEAST_GIANT * self._distance
+        rows = (sizes > least).nonzero()[:, 0]
+        pieces = positions[rows].split(_PAIRS_AT_ONCE // len(centres) + 1)
+        distances = torch.cat([lengths(piece[:, None] - centres).amin(1) for piece in pieces])
+        return rows, (_LARGEST_SCALE * distances).clamp_(min=least)
 
 
 def _frame(view: View) -> np.ndarray:

@@ -63,7 +63,8 @@ class Strategy(ABC):
         self._coarse_ends = [
             options.coarse_until_iter * done // (coarsest - 1) for done in range(1, coarsest)
         ]
-        end = options.iterations + 1 if facts.free_space or facts.sky else reach.stop
+        goes_on = facts.free_space or facts.sky or (facts.near_space and options.turns)
+        end = options.iterations + 1 if goes_on else reach.stop
         rounds = range(self.rounds.start, end, interval)
         dropout_ends = [options.dropout_end] if options.dropout else []
         turns = [options.turns.start, options.turns.stop] if options.turns else []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION
+from diff_gaussian_rasterization.fused.raw import OPACITY, POSITION, SCALE
 from splatwright.training.density.near_space import NearSpace
 from tests.splatwright.training.density.test_free_space import WALL, cameras, strategy_and_state
 
@@ -59,3 +59,21 @@ def test_densifying_removes_the_fog_but_nothing_solid():
     strategy.facts = replace(strategy.facts, near_space=NearSpace(ROW, WALL, 30))
     strategy.densify(state, strategy.rounds[0], lambda wanted: wanted)
     assert sorted(state.current_geometry(POSITION)[:, 2].tolist()) == [3, 30]
+
+
+@pytest.mark.parametrize(("ensemble", "longest"), [(3, 12), (1, 20)])
+def test_an_ensembles_giants_shrink_until_the_run_ends(ensemble, longest):
+    places = [(0.0, 0, 30), (0.0, 0, 30), (0.0, 0, 1)]
+    scales = [(20.0, 0.1, 1), (0.1, 0.1, 11), (0.1, 0.1, 2)]
+    strategy, state = strategy_and_state(places, scales, ensemble=ensemble, ensemble_from_iter=1000)
+    facts = replace(strategy.facts, near_space=NearSpace(ROW, WALL, 30))
+    strategy = type(strategy)(strategy.options, facts, strategy.team)
+    assert strategy.next_event(5900) == (5940 if ensemble > 1 else None)
+    strategy.act(state, 5940, lambda wanted: wanted)
+    expected = torch.tensor([(longest, 0.1, 1), *scales[1:]])
+    torch.testing.assert_close(state.current_geometry(SCALE).exp(), expected)
+
+
+def test_a_model_may_have_no_giants():
+    rows, limits = NearSpace(ROW, WALL, 30).giants(torch.zeros(2, 3), torch.ones(2))
+    assert len(rows) == len(limits) == 0
