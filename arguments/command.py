@@ -44,7 +44,7 @@ def explained(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename is not None:  # even `exists` can fail
         return f"Cannot use {error.filename}: {error.strerror}."
     if isinstance(error, MemoryError | RuntimeError):
-        from diff_gaussian_rasterization.errors import BackendError
+        from diff_gaussian_rasterization.errors import BackendError  # late: it may be missing
 
         if isinstance(error, BackendError):
             return str(error)

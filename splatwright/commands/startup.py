@@ -38,7 +38,7 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     finally:
         gc.freeze()
         gc.enable()
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # or the exit would walk all that the command made
     _skip_destructors()
 
 
