@@ -6,7 +6,7 @@ never wait for torch.
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -65,9 +65,13 @@ def launch(command: str) -> None:
 
 
 @contextmanager
-def running(quiet: bool = False, flags: Mapping[str, Any] | None = None) -> Iterator[None]:
-    """Import torch, and show the log while a command works. With `flags`, start their GPU."""
-    import_torch(flags)
+def running(
+    quiet: bool = False,
+    flags: Mapping[str, Any] | None = None,
+    begin: Callable[[], object] | None = None,
+) -> Iterator[None]:
+    """Import torch, as `import_torch` does, and show the log while a command works."""
+    import_torch(flags, begin)
     from splatwright.console import showing_log
 
     with showing_log(logging.WARNING if quiet else logging.INFO):

@@ -6,16 +6,25 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from arguments.command import killed_by_ctrl_c
 
+# The last third of torch's import, which only tensors without data need.
+_TAIL = "torch._meta_registrations"
 
-def import_torch(flags: Mapping[str, Any] | None) -> None:
-    """Import torch. With a command's `flags`, start the GPU that they choose meanwhile."""
+
+def import_torch(
+    flags: Mapping[str, Any] | None, begin: Callable[[], object] | None = None
+) -> None:
+    """Import torch. With a command's `flags`, start the GPU that they choose meanwhile.
+
+    `begin` may give threads work on the GPU, to do beside the last third of the import.
+    """
     if "torch" in sys.modules:
         return
     if flags is not None and (index := gpu_index(flags)) is not None:
@@ -34,7 +43,10 @@ def import_torch(flags: Mapping[str, Any] | None) -> None:
     gc.disable()
     try:
         with killed_by_ctrl_c():
-            import_module("torch")
+            if begin:
+                _import_around(begin)
+            else:
+                import_module("torch")
     finally:
         gc.freeze()
         gc.enable()
@@ -51,6 +63,29 @@ def gpu_index(flags: Mapping[str, Any]) -> int | None:
         return int(index)
     # A rank's follows from how many there are, and a resumed run's from its stored options.
     return None if "RANK" in os.environ or (flags.get("resume") and "device" not in flags) else 0
+
+
+def _import_around(begin: Callable[[], object]) -> None:
+    """Import torch without its tail, call `begin`, and import the tail.
+
+    A thread cannot just start halfway: torch's C++ imports torch under locks, and so deadlocks.
+    """
+
+    def tail() -> ModuleType:
+        if sys.modules.get(_TAIL) is stand_in:
+            del sys.modules[_TAIL]
+        return import_module(_TAIL)
+
+    def find(name: str) -> object:  # should a version of torch need something from it sooner
+        return getattr(object() if name.startswith("__") else tail(), name)
+
+    stand_in = sys.modules[_TAIL] = ModuleType(_TAIL)
+    vars(stand_in)["__getattr__"] = find
+    import_module("torch")
+    try:
+        begin()
+    finally:
+        tail()
 
 
 def _skip_destructors() -> None:

@@ -18,12 +18,15 @@ def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(argv, GROUPS, about=__doc__, usage=usage, common=COMMON, negatable=True)
     # This refuses flags that do not go together, before the wait for torch.
     options = None if flags.get("resume") else resolve(flags)
-    with head_start(options) as helper, running(flags=flags):
+
+    def load_kernels() -> None:
         if flags.get("source_path") and not flags.get("dry_run") and gpu_index(flags) is not None:
             from diff_gaussian_rasterization.backends import choose
             from splatwright.training.warm_up import warm_up
 
-            warm_up(choose(flags.get("backend", "auto"), flags.get("device")))  # beside the imports
+            warm_up(choose(flags.get("backend", "auto"), flags.get("device")))
+
+    with head_start(options) as helper, running(flags=flags, begin=load_kernels):
         from splatwright.training.own_code import OwnCode
         from splatwright.training.run import run
 

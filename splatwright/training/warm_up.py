@@ -31,4 +31,4 @@ def _load_torchs(device: torch.device) -> None:
     x[rows] = x[rows].log().exp().exp2().sqrt().sigmoid().abs().reciprocal()
     x = x.where((x >= 0) & (x == 1), -x)
     x.mean(), x.sum(), x.argmax(1), x.cross(x, dim=1), x.addcmul(x, x), x.maximum(x)
-    x.topk(2, 0), x.any(), x.nonzero()
+    x.topk(2, 0), x.any(), x.nonzero(), x.masked_fill(x > 0, 0), x.nanmedian(0)

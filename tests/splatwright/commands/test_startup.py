@@ -68,3 +68,35 @@ def test_the_quick_exit_keeps_the_status_and_what_was_written(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, "by Python\n")
     assert (tmp_path / "file").read_text() == "by C"
+
+
+HALFWAY = """
+import sys
+from splatwright.commands.startup import import_torch
+
+def begin():
+    import torch
+    assert torch.arange(4).sum() == 6 and "torch._refs" not in sys.modules
+    if sys.argv[1] == "asks":
+        from torch._meta_registrations import register_meta
+    print("began")
+    if sys.argv[1] == "fails":
+        raise KeyError
+
+try:
+    import_torch(None, begin)
+except KeyError:
+    print("failed")
+import torch
+
+assert torch._meta_registrations is sys.modules["torch._meta_registrations"]
+assert "register_meta" in vars(torch._meta_registrations)
+assert torch.ones(2, 3, device="meta").nanmedian(0).values.shape == (3,)
+"""
+
+
+@pytest.mark.parametrize("case", ["plain", "asks", "fails"])
+def test_work_begins_before_the_tail_of_torch_which_is_whole_afterwards(case):
+    command = [sys.executable, "-c", HALFWAY, case]
+    said = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True)
+    assert said.split() == ["began", "failed"][: 1 + (case == "fails")]
