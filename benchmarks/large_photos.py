@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import numpy as np
 from PIL import Image, ImageChops
 
 from benchmarks.poses import timed_conversion
@@ -17,7 +18,9 @@ def enlarge_photos(photos: list[Path], folder: Path) -> Path:
         with Image.open(path) as photo:
             zoom = (12e6 / (photo.width * photo.height)) ** 0.5
             large = photo.resize((round(zoom * photo.width), round(zoom * photo.height)))
-        grain = Image.effect_noise(large.size, 4).convert(large.mode)  # for a real file's size
+        # Grain gives a real file's size. Pillow's own noise would hold the interpreter's lock.
+        noise = np.random.default_rng().standard_normal(large.size[::-1], np.float32)
+        grain = Image.fromarray((128.5 + 4 * noise).astype(np.uint8)).convert(large.mode)
         ImageChops.add(large, grain, offset=-128).save(folder / f"{path.stem}.jpg", quality=95)
 
     with ThreadPoolExecutor() as pool:
